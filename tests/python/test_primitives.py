@@ -1,0 +1,129 @@
+"""Each operator and function of the language at edge values, against PyTorch in float64.
+
+A value may be off by 8 roundings of itself and of its argument, so one that is tiny must still have its digits. A
+gradient has a floor as well, since 1 - y and the like cancel.
+"""
+
+import math
+import operator
+
+import pytest
+import torch
+from oracle import ROUNDINGS, Near, assert_near, unit, wide
+from torch.nn import functional as F
+
+import grouptile as gt
+
+FINITE = [0, 2**-30, 2**-10, 0.25, 0.5, 1, 1.5, 2, 2.5, 3, 20, 21, 100]
+EDGES = torch.tensor([*FINITE, *(-float(value) for value in FINITE), math.inf, -math.inf, math.nan])
+FEW = torch.tensor([0, 0.5, 1, 2, 3, -0.5, -1, -2, -3, math.inf, -math.inf, math.nan])
+U = unit(torch.float32)
+
+DIFFERENTIABLE = {
+    "a + b": operator.add,
+    "a - b": operator.sub,
+    "a * b": operator.mul,
+    "a / b": operator.truediv,
+    "a ** b": torch.pow,
+    "a ** 3": lambda a: a**3,
+    "a ** -2": lambda a: a**-2,
+    "a ** 0.5": lambda a: a**0.5,
+    "a ** 1.5": lambda a: a**1.5,
+    "-a": torch.neg,
+    "abs(a)": torch.abs,
+    "min(a, b)": torch.minimum,
+    "max(a, b)": torch.maximum,
+    "clamp(a, b, c)": torch.clamp,
+    "where(a, b, c)": lambda a, b, c: torch.where(a != 0, b, c),
+    "exp(a)": torch.exp,
+    "expm1(a)": torch.expm1,
+    "log(a)": torch.log,
+    "log1p(a)": torch.log1p,
+    "sqrt(a)": torch.sqrt,
+    "rsqrt(a)": torch.rsqrt,
+    "sin(a)": torch.sin,
+    "cos(a)": torch.cos,
+    "tanh(a)": torch.tanh,
+    "erf(a)": torch.erf,
+    "sigmoid(a)": torch.sigmoid,
+    "softplus(a)": F.softplus,
+    "relu(a)": F.relu,
+    "silu(a)": F.silu,
+    "gelu(a)": F.gelu,
+    "gelu_tanh(a)": lambda a: F.gelu(a, approximate="tanh"),
+}
+STEPS = {
+    "a < b": operator.lt,
+    "a <= b": operator.le,
+    "a > b": operator.gt,
+    "a >= b": operator.ge,
+    "a == b": operator.eq,
+    "a != b": operator.ne,
+    "a and b": torch.logical_and,
+    "a or b": torch.logical_or,
+    "not a": lambda a, _: a == 0,
+    "-1 < a <= b": lambda a, b: (a > -1) & (a <= b),
+    "sign(a)": lambda a, _: a.sign(),
+    "floor(a)": lambda a, _: a.floor(),
+    "round(a)": lambda a, _: a.round(),
+    "detach(a)": lambda a, _: a,
+}
+
+
+def evaluate(expression, names, points, device):
+    """The expression's value at each point, and its derivative by each of the names."""
+    inputs = ", ".join(f"{name}[row, col]" for name in names)
+    epilogue = gt.Epilogue(f"epilogue primitive({inputs}) {{ out y[row, col] = {expression} }}")
+    leaves = [column[:, None].repeat(1, 8).to(device).requires_grad_() for column in points]
+    y = gt.apply(epilogue(**dict(zip(names[1:], leaves[1:], strict=True))), leaves[0])
+    return [result[:, 0] for result in (y, *torch.autograd.grad(y, leaves, torch.ones_like(y)))]
+
+
+@pytest.mark.parametrize("expression", DIFFERENTIABLE)
+def test_value_and_gradient(expression, device):
+    names = "abc" if ", c" in expression else "ab" if " b" in expression else "a"
+    points = [EDGES] if names == "a" else torch.cartesian_prod(*[FEW] * len(names)).unbind(1)
+    got, *gradients = evaluate(expression, names, points, device)
+
+    leaves = [wide(column).requires_grad_() for column in points]
+    y = DIFFERENTIABLE[expression](*leaves)
+    slopes = torch.autograd.grad(y.sum(), leaves, materialize_grads=True)
+    y, a = y.detach(), leaves[0].detach()
+    moved = sum((leaf.detach() * slope).abs().nan_to_num(0, 0) for leaf, slope in zip(leaves, slopes, strict=True))
+    cancelled = a.abs().nan_to_num(0, 0) if expression.startswith("gelu") else 0
+    flushed = torch.finfo(torch.float32).tiny * (1 + a.abs().nan_to_num(0, 0))
+    assert_near(got, Near(y, 8 * U * (y.abs() + moved + cancelled) + flushed), expression)
+    for name, gradient, slope in zip(names, gradients, slopes, strict=True):
+        assert_near(gradient, Near(slope, ROUNDINGS * U * (slope.abs() + 1)), f"d({expression})/d{name}")
+
+
+def test_steps_are_exact_and_have_no_gradient(device):
+    # The row's `which` picks the expression, so that one kernel serves them all.
+    chosen = "0"
+    for index, expression in enumerate(STEPS):
+        chosen = f"where(which == {index}, {expression}, {chosen})"
+    which, a, b = torch.cartesian_prod(torch.arange(float(len(STEPS))), EDGES, EDGES).unbind(1)
+    results = evaluate(chosen, ["a", "b", "which"], [a, b, which], device)
+    for index, (expression, function) in enumerate(STEPS.items()):
+        got, *gradients = (result.cpu()[which == index] for result in results)
+        assert_near(got, Near.exactly(function(a[which == index], b[which == index])), expression)
+        assert not torch.stack(gradients).any(), expression
+
+
+def test_surrogate_has_one_value_and_another_gradient(device):
+    y, da, db = evaluate("surrogate(round(a), 3 * b)", "ab", [EDGES, EDGES.flip(0)], device)
+    assert_near(y, Near.exactly(EDGES.round()))
+    assert (da == 0).all()
+    assert (db == 3).all()
+
+
+def test_the_branch_not_taken_gives_no_gradient(device):
+    a = torch.tensor([-4, -0.0, 0, -math.inf, math.nan, 4])
+    y, da = evaluate("where(a > 0, sqrt(a) + 1 / a, 7)", "a", [a], device)
+    assert y.tolist() == pytest.approx([7, 7, 7, 7, 7, 2.25], rel=8 * U)
+    assert da.tolist() == pytest.approx([0, 0, 0, 0, 0, 0.1875], rel=8 * U, abs=0)
+
+
+def test_constants(device):
+    y, _ = evaluate("where(a == 0, pi, where(a == 1, cols, -inf))", "a", [torch.arange(3.0)], device)
+    assert_near(y, Near.exactly([math.pi, 8, -math.inf]))
