@@ -1,0 +1,131 @@
+//! One operation with its arguments, described in the same way for the CPU and the GPU.
+
+mod checked;
+mod offsets;
+mod pairs;
+
+pub(crate) use checked::{Checked, Sizes};
+pub(crate) use offsets::bad_offsets;
+pub use offsets::group_ends;
+pub use pairs::Pairs;
+
+use crate::{DType, Epilogue, Kernel, Result, Schedule, Tensor};
+
+/// An operation on tensors whose bytes are `D`. Give it to [`cpu::run`](crate::cpu::run),
+/// [`Gpu::prepare`](crate::gpu::Gpu::prepare) or [`Plan::new`](crate::Plan::new), which check it.
+#[derive(Clone, Debug)]
+pub struct Call<D> {
+    pub(crate) epilogue: Epilogue,
+    pub(crate) operands: Operands<D>,
+    pub(crate) offs: Option<Tensor<D>>,
+    pub(crate) inputs: Vec<(String, Argument<D>)>,
+    wanted: Option<Vec<(String, Option<DType>)>>,
+    /// How it is to be run.
+    pub options: Options,
+}
+
+/// Where the epilogue's first input comes from.
+#[derive(Clone, Debug)]
+pub(crate) enum Operands<D> {
+    Linear { x: Tensor<D>, w: Tensor<D> },
+    Wgrad { dy: Tensor<D>, x: Tensor<D> },
+    Stored(Tensor<D>),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Argument<D> {
+    Number(f64),
+    Tensor(Tensor<D>),
+}
+
+/// The choices of a call that are not tensors.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Options {
+    /// How every `2*col` tensor of the call lies in memory.
+    pub pairs: Pairs,
+    /// `Some(true)` demands slots. `Some(false)` asks for atomics, and gets them if nobody else demands slots.
+    pub deterministic: Option<bool>,
+    /// Whether the host framework demands determinism, as `torch.use_deterministic_algorithms` does.
+    pub framework_deterministic: bool,
+    /// Lines that override the epilogue's own.
+    pub schedule: Option<std::sync::Arc<Schedule>>,
+    /// Whose `schedule` block applies. By default `fc1`'s, or `dw1`'s for a weight gradient.
+    pub kernel: Option<Kernel>,
+    /// Makes the kernel record the tiles that it walks; see [`Gpu::walk`](crate::gpu::Gpu::walk).
+    pub(crate) trace: bool,
+}
+
+impl<D> Call<D> {
+    fn new(epilogue: Epilogue, operands: Operands<D>, offs: Option<Tensor<D>>) -> Self {
+        Self { epilogue, operands, offs, inputs: Vec::new(), wanted: None, options: Options::default() }
+    }
+
+    /// `epilogue(x @ w[group].T)`, for `x[rows, k]`, `w[groups, n, k]` and each group's end row in `offs[groups]`.
+    pub fn linear(epilogue: &Epilogue, x: Tensor<D>, w: Tensor<D>, offs: Tensor<D>) -> Self {
+        Self::new(epilogue.clone(), Operands::Linear { x, w }, Some(offs))
+    }
+
+    /// `dy.T @ x` over each group's rows, for `dy[rows, n]` and `x[rows, k]`. The output is `dw[groups, n, k]`.
+    ///
+    /// To accumulate, pass the earlier value as the contiguous input `onto`; on the GPU it may be the output's own
+    /// buffer. For a gradient laid out as `[groups, k, n]`, swap the operands.
+    pub fn wgrad(dy: Tensor<D>, x: Tensor<D>, offs: Tensor<D>) -> Self {
+        Self::new(Epilogue::wgrad(), Operands::Wgrad { dy, x }, Some(offs))
+    }
+
+    /// The epilogue alone, over `stored[rows, n]`. Without `offs`, all rows are one group.
+    pub fn apply(epilogue: &Epilogue, stored: Tensor<D>, offs: Option<Tensor<D>>) -> Self {
+        Self::new(epilogue.clone(), Operands::Stored(stored), offs)
+    }
+
+    /// Gives an input a tensor, with one dimension for each of the input's axes.
+    pub fn input(mut self, name: &str, tensor: Tensor<D>) -> Self {
+        self.inputs.push((name.to_owned(), Argument::Tensor(tensor)));
+        self
+    }
+
+    /// Gives an input without axes a number.
+    pub fn number(mut self, name: &str, number: f64) -> Self {
+        self.inputs.push((name.to_owned(), Argument::Number(number)));
+        self
+    }
+
+    /// Asks for an output, in its own type or in `dtype`. Once any is asked for, the others are not computed.
+    pub fn output(mut self, name: &str, dtype: Option<DType>) -> Self {
+        self.wanted.get_or_insert_default().push((name.to_owned(), dtype));
+        self
+    }
+
+    /// Replaces the options.
+    pub fn with_options(self, options: Options) -> Self {
+        Self { options, ..self }
+    }
+
+    /// Checks the call, and gives the name, type and shape of each output, in the epilogue's order.
+    pub fn outputs(&self) -> Result<Vec<(String, Tensor<()>)>> {
+        Ok(Checked::new(self)?.named_outputs())
+    }
+
+    /// The same call on other bytes, such as copies on the GPU. `convert` also gets each tensor's name.
+    pub fn try_map<'a, E>(
+        &'a self,
+        mut convert: impl FnMut(&str, &'a Tensor<D>) -> Result<Tensor<E>>,
+    ) -> Result<Call<E>> {
+        let operands = match &self.operands {
+            Operands::Linear { x, w } => Operands::Linear { x: convert("x", x)?, w: convert("w", w)? },
+            Operands::Wgrad { dy, x } => Operands::Wgrad { dy: convert("dy", dy)?, x: convert("x", x)? },
+            Operands::Stored(stored) => Operands::Stored(convert(&self.epilogue.inputs()[0].name, stored)?),
+        };
+        let offs = self.offs.as_ref().map(|offs| convert("offs", offs)).transpose()?;
+        let mut inputs = Vec::new();
+        for (name, argument) in &self.inputs {
+            inputs.push(match argument {
+                Argument::Number(number) => (name.clone(), Argument::Number(*number)),
+                Argument::Tensor(tensor) => (name.clone(), Argument::Tensor(convert(name, tensor)?)),
+            });
+        }
+        let (epilogue, wanted, options) = (self.epilogue.clone(), self.wanted.clone(), self.options.clone());
+        Ok(Call { epilogue, operands, offs, inputs, wanted, options })
+    }
+}

@@ -1,0 +1,178 @@
+//! Checks one epilogue: its inputs, its statements and their axes.
+
+use super::expression::{Binding, Evaluator, Functions, Halves, Scope};
+use crate::DType;
+use crate::error::hint;
+use crate::ir::{Across, Along, Axes, Formula, Input, Output, Reduction};
+use crate::syntax::Report;
+use crate::syntax::ast::{self, Expression, Statement, Step, Word};
+
+/// The most inputs, and the most outputs. Each takes room among a kernel's arguments.
+const MAX_TENSORS: usize = 64;
+
+/// The formula means nothing if a mistake was reported.
+pub fn check<'a>(epilogue: &'a ast::Epilogue, functions: &Functions<'a>, report: &mut Report) -> Formula {
+    let mut body = Body { evaluator: Evaluator::new(functions, report), functions, scope: Scope::default() };
+    let inputs: Vec<_> = epilogue.inputs.iter().enumerate().map(|(index, input)| body.input(index, input)).collect();
+    let mut outputs = Vec::new();
+    for statement in &epilogue.body {
+        match statement {
+            Statement::Let { names, value } => body.bind(names, value),
+            Statement::Out { name, axes, dtype, value } => outputs.push(body.output(name, axes, dtype.as_ref(), value)),
+            Statement::Broken(names) => {
+                for name in names {
+                    body.scope.used.insert(name);
+                    body.scope.bindings.entry(name).or_insert(Binding::Value(None));
+                }
+            }
+        }
+    }
+
+    let Body { evaluator: Evaluator { graph, report, .. }, scope, .. } = body;
+    for ast::Input { name, .. } in
+        epilogue.inputs.iter().skip(1).filter(|input| !scope.used.contains(&*input.name.text))
+    {
+        report.error(name.span.clone(), format!("the input `{}` is never used", name.text), "use it, or remove it");
+    }
+    let Word { text: name, span } = &epilogue.name;
+    if inputs.is_empty() {
+        let fix = "its first input is the GEMM's product, such as `acc[row, col]`";
+        report.error(span.clone(), format!("`{name}` has no inputs"), fix);
+    }
+    if epilogue.body.iter().all(|statement| matches!(statement, Statement::Let { .. })) {
+        report.error(span.clone(), format!("`{name}` has no outputs"), "add one, such as `out h[row, col] = ...`");
+    }
+    for (count, what) in [(inputs.len(), "inputs"), (outputs.len(), "outputs")] {
+        if count > MAX_TENSORS {
+            report.error(span.clone(), format!("`{name}` has {count} {what}; the limit is {MAX_TENSORS}"), "");
+        }
+    }
+    Formula { name: name.clone(), inputs, outputs, graph }
+}
+
+struct Body<'a, 'r> {
+    evaluator: Evaluator<'a, 'r>,
+    functions: &'r Functions<'a>,
+    scope: Scope<'a>,
+}
+
+impl<'a> Body<'a, '_> {
+    fn define(&mut self, name: &'a Word, binding: Binding) {
+        if let Binding::Value(Some(halves)) = &binding {
+            for (half, &value) in halves.iter().enumerate() {
+                let suffix = if halves.len() == 2 { ["_0", "_1"][half] } else { "" };
+                if !self.evaluator.graph.operands(value).is_empty() {
+                    self.evaluator.graph.suggest_name(value, &format!("{}{suffix}", name.text));
+                }
+            }
+        }
+        // A name from a broken statement may not have been a definition at all.
+        if !matches!(self.scope.bindings.insert(&name.text, binding), None | Some(Binding::Value(None))) {
+            let message = format!("`{}` is defined twice", name.text);
+            self.evaluator.fail(&name.span, message, "a name is defined once; give this one another");
+        }
+    }
+
+    fn axes(&mut self, words: &[Word]) -> Option<Axes> {
+        let mut axes = Axes::default();
+        for Word { text, span } in words {
+            let (along, across) = (axes.along == Along::None, axes.across == Across::None);
+            match text.as_str() {
+                "row" if along && across => axes.along = Along::Row,
+                "group" if along && across => axes.along = Along::Group,
+                "col" if across => axes.across = Across::Col,
+                "2*col" if across => axes.across = Across::Pair,
+                "row" | "group" | "col" | "2*col" => {
+                    let fix = "axes are at most one of `row` and `group`, then at most one of `col` and `2*col`";
+                    self.evaluator.fail(span, format!("`{text}` cannot come here"), fix)?;
+                }
+                _ => {
+                    let fix = hint(text, ["row", "group", "col", "2*col"]);
+                    self.evaluator.fail(span, format!("unknown axis `{text}`"), fix)?;
+                }
+            }
+        }
+        Some(axes)
+    }
+
+    fn input(&mut self, index: usize, input: &'a ast::Input) -> Input {
+        let (name, mut axes) = (&input.name.text, self.axes(&input.axes));
+        if index == 0 && axes.is_some_and(|axes| !axes.is_element()) {
+            let fix = format!("write `{name}[row, col]` or `{name}[row, 2*col]`");
+            self.evaluator.fail(&input.name.span, "the first input is the product, which has rows and columns", fix);
+            axes = None;
+        }
+        if let (0, Some((_, span))) = (index, &input.default) {
+            self.evaluator.fail(span, "the product cannot be left out", "remove the default");
+        }
+        let graph = &mut self.evaluator.graph;
+        let halves = axes.map(|axes| (0..axes.halves()).map(|half| graph.input(index, half, axes)).collect());
+        self.define(&input.name, Binding::Value(halves));
+        Input { name: name.clone(), axes: axes.unwrap_or_default(), default: input.default.as_ref().map(|d| d.0) }
+    }
+
+    fn bind(&mut self, names: &'a [Word], value: &'a Expression) {
+        let halves = self.evaluator.evaluate(&value.steps, &mut self.scope);
+        let parts: Vec<Halves> = match (names, halves) {
+            ([_], halves) => vec![halves],
+            ([_, _], Some(halves)) if halves.len() == 2 => halves.into_iter().map(|half| Some(vec![half])).collect(),
+            ([_, _], Some(_)) => {
+                let fix = "a pair comes from an input with `2*col`, or from `(a, b)`";
+                vec![self.evaluator.fail(&value.span, "this is a single value, so it cannot be split", fix)]
+            }
+            ([_, _, third, ..], _) => vec![self.evaluator.fail(&third.span, "a pair splits into two names only", "")],
+            _ => Vec::new(),
+        };
+        for (index, name) in names.iter().enumerate() {
+            self.define(name, Binding::Value(parts.get(index).cloned().flatten()));
+        }
+    }
+
+    fn output(&mut self, name: &'a Word, axes: &[Word], dtype: Option<&Word>, value: &'a Expression) -> Output {
+        let (reduction, steps) = match value.steps.split_last() {
+            Some(((Step::Call(function, 1), _), inner)) if !self.functions.defines(function) => {
+                function.parse::<Reduction>().map_or((None, &*value.steps), |reduction| (Some(reduction), inner))
+            }
+            _ => (None, &*value.steps),
+        };
+        let (axes, dtype) = (self.axes(axes), dtype.and_then(|word| self.dtype(word)));
+        let halves = self.evaluator.evaluate(steps, &mut self.scope);
+        let text = &name.text;
+        let values = axes.zip(halves).and_then(|(axes, halves)| match (reduction, axes.halves(), halves.len()) {
+            (None, ..) if !axes.is_element() => self.evaluator.fail(
+                &name.span,
+                format!("`{text}{axes}` has no element for each row and column, so it must be a reduction"),
+                format!("write `{text}[row, col]`, or put the right side in `sum(...)` or `amax(...)`"),
+            ),
+            (Some(reduction), 1, 2) => Some(vec![self.evaluator.graph.apply(reduction.op(), &halves)]),
+            (None, 1, 2) => self.evaluator.fail(
+                &value.span,
+                format!("this is a pair, but `{text}` has one value a column"),
+                format!("split it with `let a, b = ...`, or write `{text}[row, 2*col]`"),
+            ),
+            (_, 2, 1) => self.evaluator.fail(
+                &value.span,
+                format!("this is a single value, but `{text}` has two a column"),
+                "build a pair with `(a, b)`, or write `col` for `2*col`",
+            ),
+            _ => Some(halves),
+        });
+        self.define(name, if reduction.is_some() { Binding::Reduced } else { Binding::Value(values.clone()) });
+        Output {
+            name: text.clone(),
+            axes: axes.unwrap_or_default(),
+            reduction,
+            dtype,
+            values: values.unwrap_or_default(),
+        }
+    }
+
+    fn dtype(&mut self, word: &Word) -> Option<DType> {
+        let found = [DType::F32, DType::Bf16, DType::F16].into_iter().find(|dtype| dtype.word() == word.text);
+        if found.is_none() {
+            let message = format!("an output cannot have the type `{}`", word.text);
+            self.evaluator.fail(&word.span, message, "the choices are `f32`, `bf16`, `f16`");
+        }
+        found
+    }
+}

@@ -1,0 +1,244 @@
+//! Evaluates expressions into a graph, expanding calls and splitting pairs on the way.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::LazyLock;
+
+use crate::error::nearest;
+use crate::ir::{Along, Axes, Graph, Op, Reduction, Value};
+use crate::syntax::ast::{File, Function, Span, Step};
+use crate::syntax::{self, Report};
+
+/// The most steps that an epilogue may take once its functions are expanded.
+const MAX_STEPS: usize = 200_000;
+const MAX_CALL_DEPTH: usize = 64;
+const CONSTANTS: [&str; 3] = ["pi", "inf", "cols"];
+
+/// What other libraries call our functions.
+const ALIASES: [(&str, &str); 8] = [
+    ("maximum", "write `max`"),
+    ("minimum", "write `min`"),
+    ("clip", "write `clamp`"),
+    ("swish", "write `silu`"),
+    ("ln", "write `log`"),
+    ("pow", "write `a ** b`"),
+    ("square", "write `x ** 2`"),
+    ("mean", "for a mean over a row, write `out m[row] = sum(x / cols)`"),
+];
+
+static PRELUDE: LazyLock<File> =
+    LazyLock::new(|| syntax::parse(&mut Report::new(include_str!("../../grammar/prelude.gt"), "prelude")));
+
+/// A single value, or the two of a pair. `None` stands for something whose mistake is already reported.
+pub type Halves = Option<Vec<Value>>;
+
+pub enum Binding {
+    Value(Halves),
+    /// An output that is a reduction, which has no value at a single element.
+    Reduced,
+}
+
+/// The names of values, and which of them have been used.
+#[derive(Default)]
+pub struct Scope<'a> {
+    pub bindings: HashMap<&'a str, Binding>,
+    pub used: HashSet<&'a str>,
+    /// The prelude's functions call each other, whatever the file hides.
+    in_prelude: bool,
+}
+
+/// The functions that a file defines.
+pub struct Functions<'a> {
+    file: &'a File,
+    by_name: HashMap<&'a str, &'a Function>,
+}
+
+impl<'a> Functions<'a> {
+    pub fn new(file: &'a File) -> Self {
+        Self { file, by_name: file.functions.iter().map(|function| (function.name.text.as_str(), function)).collect() }
+    }
+
+    pub fn defines(&self, name: &str) -> bool {
+        self.by_name.contains_key(name)
+    }
+
+    /// Expands each function once, so that a mistake in one is found even if nothing calls it.
+    pub fn check(&self, report: &mut Report) {
+        let mut evaluator = Evaluator::new(self, report);
+        let argument = Some(vec![evaluator.graph.input(0, 0, Axes { along: Along::Row, ..Axes::default() })]);
+        for function in &self.file.functions {
+            evaluator.expand(function, false, vec![argument.clone(); function.parameters.len()], &function.name.span);
+        }
+    }
+}
+
+pub struct Evaluator<'a, 'r> {
+    pub graph: Graph,
+    pub report: &'r mut Report,
+    functions: &'r Functions<'a>,
+    calls: Vec<&'a Function>,
+    steps: usize,
+}
+
+impl<'a, 'r> Evaluator<'a, 'r> {
+    pub fn new(functions: &'r Functions<'a>, report: &'r mut Report) -> Self {
+        Self { graph: Graph::default(), report, functions, calls: Vec::new(), steps: 0 }
+    }
+
+    pub fn evaluate(&mut self, steps: &'a [(Step, Span)], scope: &mut Scope<'a>) -> Halves {
+        let mut stack: Vec<Halves> = Vec::new();
+        for (step, span) in steps {
+            let mut pop = |count: usize| stack.split_off(stack.len() - count);
+            let result = match step {
+                Step::Number(number) => Some(vec![self.graph.constant(*number)]),
+                Step::Name(name) => self.look_up(name, span, scope),
+                Step::Operator(op) => self.apply(*op, &pop(op.arity())),
+                Step::Chain(tests) => {
+                    let operands = pop(tests.len() + 1);
+                    let links: Vec<_> =
+                        tests.iter().zip(operands.windows(2)).map(|(&op, ab)| self.apply(op, ab)).collect();
+                    links.into_iter().reduce(|a, b| self.apply(Op::And, &[a, b])).flatten()
+                }
+                Step::Call(name, count) => self.call(name, pop(*count), span, scope),
+                Step::Tuple(count) => self.pair(pop(*count), span),
+            };
+            stack.push(result);
+        }
+        self.steps += steps.len();
+        stack.pop().flatten()
+    }
+
+    pub fn fail(&mut self, span: &Span, message: impl Into<String>, fix: impl Into<String>) -> Halves {
+        self.report.error(span.clone(), message, fix);
+        None
+    }
+
+    /// Applies `op` to each half. A single value beside a pair serves both.
+    fn apply(&mut self, op: Op, operands: &[Halves]) -> Halves {
+        let operands: Vec<_> = operands.iter().map(Option::as_ref).collect::<Option<_>>()?;
+        let halves = operands.iter().map(|halves| halves.len()).max()?;
+        let half = |half: usize| operands.iter().map(|halves| halves[half % halves.len()]).collect::<Vec<_>>();
+        Some((0..halves).map(|index| self.graph.apply(op, &half(index))).collect())
+    }
+
+    fn pair(&mut self, parts: Vec<Halves>, span: &Span) -> Halves {
+        if parts.len() != 2 {
+            return self.fail(span, format!("a pair has two values, but this has {}", parts.len()), "");
+        }
+        match parts.into_iter().collect::<Option<Vec<_>>>()?.concat() {
+            halves if halves.len() == 2 => Some(halves),
+            _ => self.fail(span, "a pair cannot hold another pair", "split the inner one first, with `let a, b = ...`"),
+        }
+    }
+
+    fn look_up(&mut self, name: &'a str, span: &Span, scope: &mut Scope<'a>) -> Halves {
+        scope.used.insert(name);
+        match (scope.bindings.get(name), name) {
+            (Some(Binding::Value(halves)), _) => halves.clone(),
+            (Some(Binding::Reduced), _) => self.fail(
+                span,
+                format!("`{name}` is a reduction, which is not known until every element is done"),
+                format!("chain two epilogues, and pass `{name}` to the second as an input"),
+            ),
+            (None, "pi") => Some(vec![self.graph.constant(std::f64::consts::PI)]),
+            (None, "inf") => Some(vec![self.graph.constant(f64::INFINITY)]),
+            (None, "cols") => Some(vec![self.graph.cols()]),
+            (None, _) => {
+                let fix = if self.function_names().any(|function| function == name) {
+                    format!("`{name}` is a function: call it as `{name}(...)`")
+                } else if let Some(near) = nearest(name, scope.bindings.keys().copied().chain(CONSTANTS)) {
+                    scope.used.insert(near);
+                    format!("did you mean `{near}`?")
+                } else if self.calls.is_empty() {
+                    "add it to the epilogue's inputs, or define it above with `let`".to_owned()
+                } else {
+                    "a function sees only its parameters; pass it as one".to_owned()
+                };
+                self.fail(span, format!("unknown name `{name}`"), fix)
+            }
+        }
+    }
+
+    fn function_names(&self) -> impl Iterator<Item = &'a str> + use<'a> {
+        let written = self.functions.file.functions.iter().chain(&PRELUDE.functions);
+        written.map(|function| function.name.text.as_str()).chain(Op::functions().map(|op| -> &str { op.spelling() }))
+    }
+
+    fn call(&mut self, name: &str, arguments: Vec<Halves>, span: &Span, scope: &Scope) -> Halves {
+        let users = self.functions.by_name.get(name).copied().filter(|_| !scope.in_prelude);
+        let written = users.or_else(|| PRELUDE.functions.iter().find(|function| function.name.text == name));
+        let primitive = Op::functions().find(|op| op.spelling() == name);
+        let Some(arity) = written.map(|function| function.parameters.len()).or(primitive.map(Op::arity)) else {
+            return self.unknown_function(name, span);
+        };
+        if arguments.len() != arity {
+            let fix = match name {
+                "clamp" if users.is_none() => "for one bound only, pass `-inf` or `inf` as the other",
+                "max" if users.is_none() && arguments.len() == 1 => "the reduction is `amax`",
+                _ => "",
+            };
+            let plural = if arity == 1 { "" } else { "s" };
+            return self.fail(span, format!("`{name}` takes {arity} argument{plural}, not {}", arguments.len()), fix);
+        }
+        match written {
+            Some(function) => self.expand(function, users.is_none(), arguments, span),
+            None => self.apply(primitive?, &arguments),
+        }
+    }
+
+    fn unknown_function(&mut self, name: &str, span: &Span) -> Halves {
+        if self.functions.file.broken.iter().any(|broken| broken == name) {
+            return None;
+        }
+        if name.parse::<Reduction>().is_ok() {
+            let fix = format!("write `out total[row] = {name}(...)`; to use the result, chain two epilogues");
+            return self.fail(
+                span,
+                format!("`{name}` must be the whole right side of an output, with one argument"),
+                fix,
+            );
+        }
+        let fix = match ALIASES.iter().find(|(alias, _)| *alias == name) {
+            Some((_, fix)) => (*fix).to_owned(),
+            None => match nearest(name, self.function_names().chain(["sum", "amax"])) {
+                Some(near) => format!("did you mean `{near}`?"),
+                None => format!("define it outside the epilogue, with `fn {name}(x) = ...`"),
+            },
+        };
+        self.fail(span, format!("unknown function `{name}`"), fix)
+    }
+
+    fn expand(&mut self, function: &'a Function, in_prelude: bool, arguments: Vec<Halves>, span: &Span) -> Halves {
+        if !in_prelude {
+            self.admit(function, span)?;
+        }
+        let names = function.parameters.iter().map(|parameter| parameter.text.as_str());
+        let bindings = names.zip(arguments.into_iter().map(Binding::Value)).collect();
+        self.calls.push(function);
+        let result = self.evaluate(&function.body.steps, &mut Scope { bindings, used: HashSet::new(), in_prelude });
+        self.calls.pop();
+        result
+    }
+
+    /// Refuses a call that would make the expansion endless, or too large.
+    fn admit(&mut self, function: &Function, span: &Span) -> Option<()> {
+        let name = &function.name.text;
+        if self.steps > MAX_STEPS {
+            // One report is enough: every later call fails without one.
+            if self.steps < usize::MAX / 2 {
+                self.fail(span, format!("expanding `{name}` takes the program past {MAX_STEPS} operations"), "");
+                self.steps = usize::MAX / 2;
+            }
+        } else if self.calls.iter().any(|&caller| std::ptr::eq(caller, function)) {
+            self.fail(
+                span,
+                format!("`{name}` calls itself"),
+                "functions are expanded in place, so they cannot recurse",
+            );
+        } else if self.calls.len() >= MAX_CALL_DEPTH {
+            self.fail(span, format!("calls nest more than {MAX_CALL_DEPTH} deep"), "");
+        } else {
+            return Some(());
+        }
+        None
+    }
+}

@@ -1,0 +1,93 @@
+//! From a plan to CUDA C. Rust computes every number, and the templates in `templates/` have named holes for them.
+//! Every user error has been raised before this stage, so it cannot fail.
+
+mod cuda;
+mod gemm;
+mod program;
+
+use std::sync::LazyLock;
+
+use handlebars::Handlebars;
+use serde_json::{Value, json};
+
+use crate::plan::{Form, Plan};
+use crate::{DType, Reduce};
+
+/// Threads in a block of the repacking kernel, and elements that each warp copies.
+pub const REPACK_THREADS: u32 = 256;
+pub const REPACK_RUN: u32 = 512;
+
+/// Warps in a block of the kernel that sums slots, and the most reductions that one launch takes.
+pub const SUM_WARPS: u32 = 8;
+pub const MAX_FOLDS: usize = 8;
+
+macro_rules! templates {
+    ($($folder:literal: $($name:ident)*;)*) => {
+        [$($((stringify!($name), include_str!(concat!("../../templates/", $folder, stringify!($name), ".cu"))),)*)*]
+    };
+}
+
+static TEMPLATES: LazyLock<Handlebars> = LazyLock::new(|| {
+    let mut registry = Handlebars::new();
+    registry.set_strict_mode(true);
+    registry.register_escape_fn(handlebars::no_escape);
+    for (name, text) in templates! {
+        "": kernel repack sum_slots base convert problem walk;
+        "epilogue/": fragment stream reduce program dock;
+        "hopper/": ptx ring loader mainloop roles stored;
+    } {
+        registry.register_template_string(name, text).expect("the templates are tested");
+    }
+    registry
+});
+
+fn render(template: &str, parts: impl IntoIterator<Item = Value>) -> String {
+    let holes: serde_json::Map<_, _> =
+        parts.into_iter().filter_map(|part| part.as_object().cloned()).flatten().collect();
+    TEMPLATES.render(template, &holes).expect("every hole has a value")
+}
+
+/// The name of a plan's kernel.
+pub fn entry(plan: &Plan) -> String {
+    format!("grouptile_{}", cuda::identifier(&plan.formula.name))
+}
+
+pub fn kernel(plan: &Plan) -> String {
+    let (variant, dock, halves) = (&plan.variant, &plan.dock, plan.formula.inputs[0].axes.halves());
+    let common = json!({
+        "entry": entry(plan),
+        "wgrad": variant.form == Form::Wgrad,
+        "stored": variant.form == Form::Stored,
+        "max_rows": plan.walk.max_rows,
+        "product_halves": halves,
+        "interleave": variant.interleave(),
+        "woven": halves == 2 && variant.interleave() == 1 && variant.form == Form::Rows { transposed: true },
+        "shared_bytes": plan.shared_bytes,
+        "slots": plan.reduce() != Some(Reduce::Atomic),
+        "buffers": dock.buffers,
+        "parcel": dock.parcel,
+        "unit_bytes": dock.unit_bytes(),
+        "fetched_bytes": dock.fetched_bytes(),
+        "lag": dock.lag(),
+        "unrolled": dock.unrolled,
+    });
+    render(
+        "kernel",
+        [common, program::holes(plan)].into_iter().chain(plan.ring.as_ref().map(|ring| gemm::holes(plan, ring))),
+    )
+}
+
+/// The CUDA C of the kernel that copies tensors between layouts.
+pub fn repack() -> String {
+    render("repack", [types(), json!({ "run": REPACK_RUN, "threads": REPACK_THREADS })])
+}
+
+/// The CUDA C of the kernel that combines slots.
+pub fn sum_slots() -> String {
+    render("sum_slots", [types(), json!({ "warps": SUM_WARPS, "max_folds": MAX_FOLDS })])
+}
+
+/// The kernels number the types as Rust does.
+fn types() -> Value {
+    json!({ "types": DType::ALL.iter().map(|dtype| format!("{dtype:?}")).collect::<Vec<_>>().join(", ") })
+}

@@ -1,0 +1,283 @@
+//! The calls into the CUDA driver, through cudarc.
+//!
+//! They use its `result` and `sys` layers. The safe layer makes its own context current and leaves it so, which a
+//! library inside someone else's process must not do.
+#![allow(unsafe_code)]
+
+use std::ffi::{CString, c_void};
+use std::ptr::null_mut;
+
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUstreamCaptureMode as CaptureMode};
+use cudarc::driver::{DriverError, result};
+
+use crate::error::refuse;
+use crate::{Error, Result};
+
+/// An address in device memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct DevicePtr(pub u64);
+
+/// A `cudaStream_t` or `CUstream`, as an integer. The default is the legacy default stream.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Stream(pub usize);
+
+impl Stream {
+    fn raw(self) -> sys::CUstream {
+        self.0 as sys::CUstream
+    }
+}
+
+/// The newest of the driver's functions that we call. cudarc panics on a missing one, so they are looked for first.
+const NEWEST_SYMBOLS: [&[u8]; 2] = [b"cuTensorMapEncodeTiled", b"cuStreamGetId"];
+
+fn failed(action: &'static str) -> impl Fn(DriverError) -> Error {
+    move |error| {
+        let text = error.error_string().map_or("unknown error".into(), |text| text.to_string_lossy());
+        Error::Cuda(format!("CUDA could not {action}: {text} ({:?})", error.0))
+    }
+}
+
+#[derive(Clone)]
+pub struct Device {
+    /// The primary context. It is retained and never released, so the handle stays valid.
+    context: usize,
+    pub name: String,
+    pub sms: u32,
+    pub capability: (i32, i32),
+}
+
+impl Device {
+    pub fn open(ordinal: usize) -> Result<Self> {
+        // SAFETY: this loads the system's CUDA driver, whose initialisers are sound.
+        if !unsafe { sys::is_culib_present() } {
+            refuse!(Unavailable, "no NVIDIA driver was found (libcuda.so.1); install one for CUDA 12 or newer");
+        }
+        // SAFETY: the library is present, and the symbols are only looked up.
+        if NEWEST_SYMBOLS.iter().any(|&symbol| unsafe { sys::culib().get::<*const c_void>(symbol) }.is_err()) {
+            refuse!(Unavailable, "the NVIDIA driver is too old; install one for CUDA 12 or newer");
+        }
+        let count = result::init().and_then(|()| result::device::get_count());
+        let count = count.map_err(|error| Error::Unavailable(failed("find a GPU")(error).to_string()))?;
+        if ordinal >= count as usize {
+            refuse!(Unavailable, "there is no GPU {ordinal}; CUDA sees {count}");
+        }
+        let describe = || {
+            let device = result::device::get(ordinal as i32)?;
+            // SAFETY: `device` has just come from the driver.
+            let attribute = |which| unsafe { result::device::get_attribute(device, which) };
+            Ok(Self {
+                // SAFETY: as above.
+                context: unsafe { result::primary_ctx::retain(device) }? as usize,
+                name: result::device::get_name(device)?,
+                sms: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u32,
+                capability: (
+                    attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+                    attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+                ),
+            })
+        };
+        describe().map_err(failed("open the GPU"))
+    }
+
+    /// Makes the device's context current until the guard is dropped.
+    pub fn enter(&self) -> Result<Current> {
+        // SAFETY: the context is retained for good.
+        unsafe { sys::cuCtxPushCurrent_v2(self.context as sys::CUcontext) }
+            .result()
+            .map_err(failed("enter the context"))?;
+        Ok(Current { _not_send: std::marker::PhantomData })
+    }
+}
+
+/// Proof that a device's context is current on this thread.
+pub struct Current {
+    _not_send: std::marker::PhantomData<*const ()>,
+}
+
+impl Drop for Current {
+    fn drop(&mut self) {
+        // SAFETY: this pops what `enter` pushed, on the same thread.
+        unsafe { sys::cuCtxPopCurrent_v2(&mut null_mut()) };
+    }
+}
+
+/// A loaded kernel. Its module is never unloaded, as a CUDA graph may refer to it.
+#[derive(Clone, Copy)]
+pub struct Function {
+    handle: usize,
+    threads: u32,
+    shared_bytes: u32,
+}
+
+impl Current {
+    /// Runs calls that a stream capture would otherwise forbid, and that do not touch the captured stream.
+    fn despite_capture<T>(&self, action: &'static str, calls: impl FnOnce() -> Result<T, DriverError>) -> Result<T> {
+        let mut mode = CaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: this swaps the thread's mode with a local variable.
+        let mut exchange = || unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) }.result();
+        exchange().map_err(failed(action))?;
+        let outcome = calls();
+        exchange().and(outcome).map_err(failed(action))
+    }
+
+    pub fn load(&self, cubin: &[u8], entry: &str, threads: u32, shared_bytes: u32) -> Result<Function> {
+        let name = CString::new(entry).expect("an identifier has no NUL");
+        let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        // SAFETY: the cubin is whole, as it comes from NVRTC or has passed the cache's checksum.
+        self.despite_capture("load a kernel", || unsafe {
+            let function = result::module::get_function(result::module::load_data(cubin.as_ptr().cast())?, name)?;
+            result::function::set_function_attribute(function, limit, shared_bytes as i32)?;
+            Ok(Function { handle: function as usize, threads, shared_bytes })
+        })
+    }
+
+    /// # Safety
+    /// `parameters` must be those that the kernel declares, and the memory that they name must stay valid until it
+    /// has run. `stream` must belong to this context.
+    pub unsafe fn launch(&self, function: Function, blocks: usize, stream: Stream, parameters: &[&[u8]]) -> Result<()> {
+        let Ok(blocks @ ..=0x7fff_ffff) = u32::try_from(blocks) else {
+            refuse!(Argument, "the problem needs {blocks} blocks, more than CUDA can launch");
+        };
+        let mut pointers: Vec<_> = parameters.iter().map(|bytes| bytes.as_ptr().cast_mut().cast::<c_void>()).collect();
+        let Function { handle, threads, shared_bytes } = function;
+        // SAFETY: the caller vouches for the parameters, which the driver only copies.
+        unsafe {
+            result::launch_kernel(
+                handle as _,
+                (blocks, 1, 1),
+                (threads, 1, 1),
+                shared_bytes,
+                stream.raw(),
+                &mut pointers,
+            )
+        }
+        .map_err(failed("launch a kernel"))
+    }
+
+    /// # Safety
+    /// `words` words from `to` on must stay valid until the stream has written them.
+    pub unsafe fn fill(&self, to: DevicePtr, word: u32, words: usize, stream: Stream) -> Result<()> {
+        // SAFETY: the caller vouches for the memory.
+        unsafe { sys::cuMemsetD32Async(to.0, word, words, stream.raw()) }.result().map_err(failed("clear memory"))
+    }
+
+    /// A number that no other stream of the process ever has. `None` while the stream is being captured.
+    ///
+    /// # Safety
+    /// `stream` must belong to this context.
+    pub unsafe fn identify(&self, stream: Stream) -> Result<Option<u64>> {
+        let mut id = 0;
+        // SAFETY: the caller vouches for the stream.
+        let outcome = unsafe {
+            result::stream::is_capturing(stream.raw()).and_then(|status| match status {
+                sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE => {
+                    sys::cuStreamGetId(stream.raw(), &mut id).result().map(|()| Some(id))
+                }
+                _ => Ok(None),
+            })
+        };
+        outcome.map_err(failed("query the stream"))
+    }
+
+    /// Device memory that is never freed.
+    pub fn allocate(&self, bytes: usize) -> Result<DevicePtr> {
+        // SAFETY: the memory is only handed out as an address.
+        self.despite_capture("allocate memory", || unsafe { result::malloc_sync(bytes.max(1)) }).map(DevicePtr)
+    }
+
+    /// Zeroed host memory that is never freed, and that kernels reach at the same address.
+    pub fn allocate_mapped<const WORDS: usize>(&self) -> Result<&'static [std::sync::atomic::AtomicU32; WORDS]> {
+        // SAFETY: the block is page-aligned, large enough, zeroed before use, and lives for ever.
+        self.despite_capture("allocate host memory", || unsafe {
+            let block = result::malloc_host(4 * WORDS, sys::CU_MEMHOSTALLOC_DEVICEMAP | sys::CU_MEMHOSTALLOC_PORTABLE)?;
+            block.write_bytes(0, 4 * WORDS);
+            Ok(&*block.cast())
+        })
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        result::ctx::synchronize().map_err(failed("finish its work"))
+    }
+
+    /// A tensor map whose box is swizzled over its whole innermost extent. Dimensions run innermost first, and
+    /// `strides` are the bytes between neighbours in all but the first.
+    pub fn tensor_map(
+        &self,
+        base: DevicePtr,
+        size: usize,
+        extents: &[u64],
+        strides: &[u64],
+        tile: &[u32],
+    ) -> Result<[u64; 16]> {
+        use sys::{CUtensorMapDataType as Type, CUtensorMapSwizzle as Swizzle};
+        assert!(extents.len() <= 5 && strides.len() + 1 == extents.len() && tile.len() == extents.len());
+        let mut map = sys::CUtensorMap { opaque: [0; 16] };
+        // SAFETY: the driver reads as many elements as the slices have, and does not touch `base`.
+        let status = unsafe {
+            sys::cuTensorMapEncodeTiled(
+                &mut map,
+                if size == 2 { Type::CU_TENSOR_MAP_DATA_TYPE_UINT16 } else { Type::CU_TENSOR_MAP_DATA_TYPE_UINT32 },
+                extents.len() as u32,
+                base.0 as *mut c_void,
+                extents.as_ptr(),
+                strides.as_ptr(),
+                tile.as_ptr(),
+                [1; 5].as_ptr(),
+                sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+                if tile[0] as usize * size == 64 {
+                    Swizzle::CU_TENSOR_MAP_SWIZZLE_64B
+                } else {
+                    Swizzle::CU_TENSOR_MAP_SWIZZLE_128B
+                },
+                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        };
+        status.result().map(|()| map.opaque).map_err(failed("describe a tensor to the copy engine"))
+    }
+}
+
+/// Device memory that is freed when it is dropped.
+pub struct Buffer {
+    device: Device,
+    address: DevicePtr,
+    bytes: usize,
+}
+
+impl Buffer {
+    pub(super) fn new(device: &Device, bytes: usize) -> Result<Self> {
+        Ok(Self { address: device.enter()?.allocate(bytes)?, device: device.clone(), bytes })
+    }
+
+    /// Where it starts.
+    pub fn address(&self) -> DevicePtr {
+        self.address
+    }
+
+    /// Copies `bytes` to its start, in order with the default stream.
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        if bytes.len() > self.bytes {
+            refuse!(Argument, "{} bytes do not fit in a buffer of {}", bytes.len(), self.bytes);
+        }
+        let _current = self.device.enter()?;
+        // SAFETY: the buffer is ours, and large enough.
+        unsafe { result::memcpy_htod_sync(self.address.0, bytes) }.map_err(failed("copy to the GPU"))
+    }
+
+    /// Copies it to the host, once the default stream has finished with it.
+    pub fn read(&self) -> Result<Vec<u8>> {
+        let (_current, mut bytes) = (self.device.enter()?, vec![0; self.bytes]);
+        // SAFETY: both sides have `self.bytes` bytes.
+        unsafe { result::memcpy_dtoh_sync(&mut bytes, self.address.0) }.map_err(failed("copy from the GPU"))?;
+        Ok(bytes)
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        if let Ok(_current) = self.device.enter() {
+            // SAFETY: the buffer is ours, and the driver waits for work that still uses it. A failure leaks it.
+            let _ = unsafe { result::free_sync(self.address.0) };
+        }
+    }
+}

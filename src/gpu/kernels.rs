@@ -1,0 +1,83 @@
+//! The kernels that are loaded on one GPU.
+
+use std::sync::Arc;
+
+use super::driver::{Device, Function};
+use crate::jit::{self, Key, Once};
+use crate::plan::{ARCH, Form, Plan, Ring, Variant};
+use crate::{Epilogue, Reduce, Result, emit};
+
+/// A kernel that a [`Launch`](super::Launch) enqueues.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Launched {
+    /// Its name, as a profiler shows it.
+    pub name: String,
+    /// `rows`, `wgrad`, `apply`, `sum_slots` or `repack`.
+    pub kind: &'static str,
+    /// Its key in the cache.
+    pub key: Key,
+    /// How it ends its reductions, if it has any.
+    pub reduce: Option<Reduce>,
+}
+
+pub struct Loaded {
+    pub function: Function,
+    pub about: Launched,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Helper {
+    Repack,
+    SumSlots,
+}
+
+#[derive(Default)]
+pub struct Kernels {
+    /// So that a warm call neither plans nor emits.
+    planned: Once<(blake3::Hash, Variant), Arc<(Plan, Loaded)>>,
+    helpers: Once<Helper, Arc<Loaded>>,
+    /// Different variants can come to the same text.
+    functions: Once<Key, Function>,
+}
+
+impl Kernels {
+    pub fn planned(&self, device: &Device, epilogue: &Epilogue, variant: Variant) -> Result<Arc<(Plan, Loaded)>> {
+        let key = (epilogue.identity(), variant);
+        self.planned.get_or_try_init(&key, || {
+            let plan = Plan::of(epilogue.formula(), key.1.clone())?;
+            let (kind, threads) = match plan.variant.form {
+                Form::Rows { .. } => ("rows", Ring::THREADS),
+                Form::Wgrad => ("wgrad", Ring::THREADS),
+                Form::Stored => ("apply", 160),
+            };
+            let mut loaded = self.load(device, &plan.emit(), emit::entry(&plan), kind, threads, plan.shared_bytes)?;
+            loaded.about.reduce = plan.reduce();
+            Ok(Arc::new((plan, loaded)))
+        })
+    }
+
+    pub fn helper(&self, device: &Device, helper: Helper) -> Result<Arc<Loaded>> {
+        self.helpers.get_or_try_init(&helper, || {
+            let (cuda, kind, threads) = match helper {
+                Helper::Repack => (emit::repack(), "repack", emit::REPACK_THREADS),
+                Helper::SumSlots => (emit::sum_slots(), "sum_slots", 32 * emit::SUM_WARPS),
+            };
+            self.load(device, &cuda, format!("grouptile_{kind}"), kind, threads, 0).map(Arc::new)
+        })
+    }
+
+    fn load(
+        &self,
+        device: &Device,
+        cuda: &str,
+        name: String,
+        kind: &'static str,
+        threads: u32,
+        shared: u32,
+    ) -> Result<Loaded> {
+        let jit::Compiled { key, cubin, .. } = jit::compile(cuda, ARCH)?;
+        let function = self.functions.get_or_try_init(&key, || device.enter()?.load(&cubin, &name, threads, shared))?;
+        Ok(Loaded { function, about: Launched { name, kind, key, reduce: None } })
+    }
+}

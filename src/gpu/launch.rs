@@ -1,0 +1,234 @@
+//! Enqueues a prepared call. The structs that it writes are those of the templates, field for field.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use super::driver::Current;
+use super::kernels::{Launched, Loaded};
+use super::layout::{ALIGNMENT, Address, Layout};
+use super::maps::Mapper;
+use super::parameters::Struct;
+use super::totals::Fold;
+use super::{DevicePtr, Gpu, Stream};
+use crate::emit::{MAX_FOLDS, REPACK_RUN, REPACK_THREADS};
+use crate::error::refuse;
+use crate::ir::Reduction;
+use crate::plan::{Form, Plan, Shape};
+use crate::{Result, Tensor};
+
+const NULL: DevicePtr = DevicePtr(0);
+
+/// A checked call whose kernels are loaded. It can be run any number of times.
+pub struct Launch {
+    pub(super) gpu: Arc<Gpu>,
+    pub(super) kernel: Arc<(Plan, Loaded)>,
+    pub(super) shape: Shape,
+    pub(super) ends: Option<Address>,
+    pub(super) steps: Vec<Step>,
+    pub(super) outputs: Vec<(String, Tensor<()>)>,
+    pub(super) workspace_bytes: usize,
+}
+
+pub enum Step {
+    Repack { kernel: Arc<Loaded>, from: Layout, to: Layout, lines_innermost: bool },
+    Fill { to: Address, value: f32, floats: usize },
+    Main(Bindings),
+    Fold(Arc<Loaded>, Vec<Fold>),
+}
+
+/// The main kernel's tensors, in the plan's order.
+pub struct Bindings {
+    /// For the M axis, and for the N axis.
+    pub operands: Option<[Layout; 2]>,
+    pub streams: Vec<Layout>,
+    pub vectors: Vec<Vector>,
+    pub deposits: Vec<Address>,
+}
+
+pub enum Vector {
+    Number(f32),
+    Tensor(Layout),
+}
+
+impl Launch {
+    /// The name, type and shape of each output, in the epilogue's order. Each is contiguous.
+    pub fn outputs(&self) -> &[(String, Tensor<()>)] {
+        &self.outputs
+    }
+
+    /// The scratch memory that a run needs, for slots and copies. It is often 0.
+    pub fn workspace_bytes(&self) -> usize {
+        self.workspace_bytes
+    }
+
+    /// The kernels that a run enqueues, in order.
+    pub fn kernels(&self) -> impl Iterator<Item = &Launched> {
+        self.steps.iter().filter_map(|step| match step {
+            Step::Repack { kernel, .. } | Step::Fold(kernel, _) => Some(&kernel.about),
+            Step::Main(_) => Some(&self.kernel.1.about),
+            Step::Fill { .. } => None,
+        })
+    }
+
+    /// Enqueues the call on `stream`, without waiting for anything. The stream may be capturing a graph.
+    ///
+    /// Neither the outputs nor the workspace need to be initialised. All must start at multiples of 16 bytes.
+    ///
+    /// # Safety
+    /// The call's tensors, `outputs` and `workspace` must be memory of this GPU, as large as their descriptions say,
+    /// and stay so until the stream has run the call. What is written must overlap nothing else, but for a weight
+    /// gradient and its `onto`. `stream` must belong to the GPU's primary context.
+    pub unsafe fn run(&self, outputs: &[DevicePtr], workspace: DevicePtr, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.run_traced(outputs, workspace, stream, NULL) }
+    }
+
+    /// # Safety
+    /// As for [`run`](Self::run). If the kernel is traced, `trace` must have room for all of its tiles.
+    pub(super) unsafe fn run_traced(
+        &self,
+        outputs: &[DevicePtr],
+        workspace: DevicePtr,
+        stream: Stream,
+        trace: DevicePtr,
+    ) -> Result<()> {
+        if outputs.len() != self.outputs.len() {
+            refuse!(Argument, "{} output addresses were given; expected {}", outputs.len(), self.outputs.len());
+        }
+        let names = self.outputs.iter().map(|(name, _)| name.as_str()).chain(["workspace"]);
+        for (name, DevicePtr(address)) in names.zip(outputs.iter().chain([&workspace])) {
+            if address % ALIGNMENT as u64 != 0 {
+                refuse!(Argument, "`{name}` starts at {address:#x}; expected a multiple of {ALIGNMENT}");
+            }
+        }
+        let current = self.gpu.device.enter()?;
+        // SAFETY: the caller vouches for the stream.
+        let counter = unsafe { self.gpu.scratch.counter(&current, stream) }?;
+        let run = Run { launch: self, current: &current, outputs, workspace, counter, trace };
+        for step in &self.steps {
+            let (kernel, (blocks, mut parameters)) = match step {
+                Step::Fill { to, value, floats } => {
+                    // SAFETY: `to` lies in an output or in the workspace, for which the caller vouches.
+                    unsafe { current.fill(run.resolve(*to), value.to_bits(), *floats, stream) }?;
+                    continue;
+                }
+                Step::Repack { kernel, from, to, lines_innermost } => {
+                    (&**kernel, run.repack(from, to, *lines_innermost))
+                }
+                Step::Main(bindings) => (&self.kernel.1, run.main(bindings)?),
+                Step::Fold(kernel, folds) => (&**kernel, run.fold(folds)),
+            };
+            let parameters: Vec<_> = parameters.iter_mut().map(Struct::finish).collect();
+            // SAFETY: the parameters mirror the template's, and name only memory for which the caller vouches.
+            unsafe { current.launch(kernel.function, blocks, stream, &parameters) }?;
+        }
+        Ok(())
+    }
+}
+
+/// A launch with its addresses known.
+struct Run<'a> {
+    launch: &'a Launch,
+    current: &'a Current,
+    outputs: &'a [DevicePtr],
+    workspace: DevicePtr,
+    counter: DevicePtr,
+    trace: DevicePtr,
+}
+
+/// The size of a kernel's grid, and its parameters.
+type Grid = (usize, Vec<Struct>);
+
+impl Run<'_> {
+    fn resolve(&self, address: Address) -> DevicePtr {
+        match address {
+            Address::Given(pointer) => pointer,
+            Address::Output(index) => self.outputs[index],
+            Address::Workspace(offset) => DevicePtr(self.workspace.0 + offset as u64),
+        }
+    }
+
+    fn ends(&self) -> DevicePtr {
+        self.launch.ends.map_or(NULL, |ends| self.resolve(ends))
+    }
+
+    fn mapper<'a>(&'a self, layout: &'a Layout) -> Mapper<'a> {
+        Mapper {
+            current: self.current,
+            layout,
+            base: self.resolve(layout.address),
+            zeros: DevicePtr(self.counter.0 + 16),
+        }
+    }
+
+    fn main(&self, bindings: &Bindings) -> Result<Grid> {
+        let (plan, shape) = (&self.launch.kernel.0, &self.launch.shape);
+        let mut arguments = Struct::default();
+        for layout in &bindings.streams {
+            arguments.map(self.mapper(layout).stream()?);
+        }
+        for (layout, _) in bindings.streams.iter().zip(&plan.dock.streams).filter(|(_, stream)| stream.is_output) {
+            arguments.pointer(self.resolve(layout.address)).longs(&[layout.line.stride * layout.dtype.size()]);
+        }
+        for vector in &bindings.vectors {
+            let (data, strides, number) = match vector {
+                Vector::Number(number) => (NULL, [0, 0], *number),
+                Vector::Tensor(layout) => (self.resolve(layout.address), [layout.line.stride, layout.col.stride], 0.0),
+            };
+            arguments.pointer(data).longs(&strides).float(number).align(8);
+        }
+        for &deposits in &bindings.deposits {
+            arguments.pointer(self.resolve(deposits));
+        }
+        arguments.pointer(self.trace);
+
+        let (mut problem, sizes) = (Struct::default(), shape.sizes);
+        problem.pointer(self.ends()).pointer(self.counter).pointer(self.launch.gpu.scratch.fault());
+        problem.words(&[sizes.groups, sizes.rows, sizes.cols, sizes.k, shape.col_tiles, shape.col_sets, shape.band]);
+
+        let mut parameters = vec![arguments, problem];
+        if let (Some([panels, rows]), Some(ring)) = (&bindings.operands, &plan.ring) {
+            let (panels, rows, mut operands) = (self.mapper(panels), self.mapper(rows), Struct::default());
+            if let Form::Rows { transposed } = plan.variant.form {
+                operands.map(if transposed { panels.transposed_panel(plan.atom()) } else { panels.panel() }?);
+                for height in (ring.step..=plan.walk.max_rows).step_by(ring.step as usize) {
+                    operands.map(rows.rows(height / ring.cluster)?);
+                }
+            } else {
+                operands.map(panels.summed_rows(1)?).map(rows.summed_rows(ring.cluster)?);
+            }
+            parameters.push(operands);
+        }
+        Ok((shape.blocks, parameters))
+    }
+
+    fn repack(&self, from: &Layout, to: &Layout, lines_innermost: bool) -> Grid {
+        let mut copy = Struct::default();
+        for Layout { address, dtype, batch, line, col, half, pairs } in [from, to] {
+            let block = pairs.block(col.extent);
+            copy.pointer(self.resolve(*address));
+            copy.longs(&[batch.stride, line.stride, half.stride, 2 * block * col.stride, col.stride]);
+            copy.words(&[block, *dtype as usize]);
+        }
+        let [batches, lines, halves, cols] = [to.batch, to.line, to.half, to.col].map(|dimension| dimension.extent);
+        copy.words(&[batches, lines, halves, cols, lines_innermost.into()]);
+        let (inner, outer) = if lines_innermost { (lines, cols) } else { (cols, lines) };
+        let warps = batches * outer * halves * inner.div_ceil(REPACK_RUN as usize);
+        (warps.div_ceil(REPACK_THREADS as usize / 32), vec![copy])
+    }
+
+    fn fold(&self, folds: &[Fold]) -> Grid {
+        let (mut all, sizes, mut blocks) = (Struct::default(), self.launch.shape.sizes, 0);
+        all.pointer(self.ends()).words(&[sizes.groups, sizes.rows]);
+        // The spare entries repeat the last, and start past the grid's end.
+        for index in 0..MAX_FOLDS {
+            let fold = &folds[index.min(folds.len() - 1)];
+            let is_amax = usize::from(fold.reduction == Reduction::Amax);
+            all.pointer(self.resolve(fold.slots)).pointer(self.resolve(fold.results));
+            all.longs(&[fold.slot_stride, fold.result_stride]);
+            all.words(&[blocks, fold.width, fold.count, is_amax, fold.kind as usize, fold.dtype as usize]);
+            blocks += if index < folds.len() { fold.lines(sizes.groups) * fold.width.div_ceil(32) } else { 0 };
+        }
+        (blocks, vec![all])
+    }
+}

@@ -1,0 +1,141 @@
+//! One description for every tensor that a kernel touches, and the test of whether the copy engine can address it.
+
+use super::DevicePtr;
+use crate::ir::{Across, Along, Axes};
+use crate::{DType, Pairs, Tensor};
+
+/// The copy engine wants addresses and strides in multiples of this many bytes.
+pub const ALIGNMENT: usize = 16;
+
+/// Where a tensor starts. The caller supplies outputs and the workspace only at the launch.
+#[derive(Clone, Copy, Debug)]
+pub enum Address {
+    Given(DevicePtr),
+    Output(usize),
+    Workspace(usize),
+}
+
+/// Hands out parts of the workspace.
+#[derive(Default)]
+pub struct Workspace {
+    pub bytes: usize,
+}
+
+impl Workspace {
+    pub fn take(&mut self, bytes: usize) -> Address {
+        let start = self.bytes.next_multiple_of(256);
+        self.bytes = start + bytes;
+        Address::Workspace(start)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Dimension {
+    pub extent: usize,
+    /// In elements.
+    pub stride: usize,
+}
+
+/// A tensor as `[batch][line][col]`, where a column may be a pair. Weights have their `n` as columns and `k` as lines.
+#[derive(Clone, Copy, Debug)]
+pub struct Layout {
+    pub address: Address,
+    pub dtype: DType,
+    pub batch: Dimension,
+    pub line: Dimension,
+    pub col: Dimension,
+    pub half: Dimension,
+    pub pairs: Pairs,
+}
+
+const SINGLE: Dimension = Dimension { extent: 1, stride: 0 };
+
+impl Layout {
+    fn new(address: Address, dtype: DType, [batch, line, width]: [Dimension; 3], halves: usize, pairs: Pairs) -> Self {
+        let (col, pairs) =
+            (Dimension { extent: width.extent / halves, ..width }, if halves == 2 { pairs } else { Pairs::Halves });
+        let half = Dimension { extent: halves, stride: pairs.block(col.extent) * col.stride };
+        Self { address, dtype, batch, line, col, half, pairs }
+    }
+
+    /// An input or output with these axes. A weight gradient, which is contiguous, has its groups stacked.
+    pub fn of<D>(tensor: &Tensor<D>, address: Address, axes: Axes, pairs: Pairs) -> Self {
+        let dimension = |index: usize| Dimension { extent: tensor.shape[index], stride: tensor.strides[index] };
+        let [line, width] = match tensor.shape[..] {
+            [groups, n, k] if axes.is_element() => {
+                [Dimension { extent: groups * n, stride: k }, Dimension { extent: k, stride: 1 }]
+            }
+            _ => [
+                if axes.along == Along::None { SINGLE } else { dimension(0) },
+                if axes.across == Across::None { SINGLE } else { dimension(tensor.shape.len() - 1) },
+            ],
+        };
+        Self::new(address, tensor.dtype, [SINGLE, line, width], axes.halves(), pairs)
+    }
+
+    /// An operand `[rows, cols]`.
+    pub fn matrix(tensor: &Tensor<DevicePtr>) -> Self {
+        Self::of(tensor, Address::Given(tensor.data), Axes { along: Along::Row, across: Across::Col }, Pairs::Halves)
+    }
+
+    /// `w[groups, n, k]`
+    pub fn weights(w: &Tensor<DevicePtr>, halves: usize, pairs: Pairs) -> Self {
+        let dimensions = [0, 2, 1].map(|index| Dimension { extent: w.shape[index], stride: w.strides[index] });
+        Self::new(Address::Given(w.data), w.dtype, dimensions, halves, pairs)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.batch.extent == 0 || self.line.extent == 0 || self.col.extent == 0
+    }
+
+    pub fn is_interleaved(&self) -> bool {
+        self.pairs != Pairs::Halves
+    }
+
+    /// Whether its pairs, if it has any, lie like this.
+    pub fn has(&self, pairs: Pairs) -> bool {
+        self.half.extent == 1 || self.pairs == pairs
+    }
+
+    /// Whether a tensor map can describe it, with lines or else columns innermost.
+    pub fn is_addressable(&self, lines_innermost: bool) -> bool {
+        let (inner, outer) = if lines_innermost { (self.line, self.col) } else { (self.col, self.line) };
+        let is_aligned = |Dimension { extent, stride }| {
+            let bytes = stride.saturating_mul(self.dtype.size());
+            extent == 1 || bytes % ALIGNMENT == 0 && (1..1 << 34).contains(&bytes)
+        };
+        let starts_well = !matches!(self.address, Address::Given(DevicePtr(at)) if at % ALIGNMENT as u64 != 0);
+        // Interleaved pairs with the columns innermost are mapped as one run.
+        let halves_start_well = self.is_interleaved() && !lines_innermost || is_aligned(self.half);
+        starts_well && inner.stride == 1 && is_aligned(outer) && is_aligned(self.batch) && halves_start_well
+    }
+
+    /// The same elements in the workspace, with the innermost dimension padded to a multiple of `unit` elements.
+    pub fn packed(
+        &self,
+        workspace: &mut Workspace,
+        dtype: DType,
+        pairs: Pairs,
+        lines_innermost: bool,
+        unit: usize,
+    ) -> Self {
+        let (cols, halves) = (self.col.extent, self.half.extent);
+        let pairs = if halves == 2 { pairs } else { Pairs::Halves };
+        let (line_stride, col_stride, run, batch_stride) = if lines_innermost {
+            let pitch = self.line.extent.next_multiple_of(unit);
+            (1, pitch, cols, pitch * cols * halves)
+        } else {
+            let run = cols.next_multiple_of(unit);
+            (run * halves, 1, run, run * halves * self.line.extent)
+        };
+        Self {
+            address: workspace.take(self.batch.extent * batch_stride * dtype.size()),
+            dtype,
+            batch: Dimension { stride: batch_stride, ..self.batch },
+            line: Dimension { stride: line_stride, ..self.line },
+            col: Dimension { stride: col_stride, ..self.col },
+            half: Dimension { stride: pairs.block(run) * col_stride, ..self.half },
+            pairs,
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! Writes a C struct field by field, for a kernel's parameter.
+
+use super::DevicePtr;
+use super::maps::TensorMap;
+
+#[derive(Default)]
+pub struct Struct {
+    bytes: Vec<u8>,
+    alignment: usize,
+}
+
+impl Struct {
+    /// Pads to a multiple of `alignment`, as before or after a nested struct.
+    pub fn align(&mut self, alignment: usize) -> &mut Self {
+        self.alignment = self.alignment.max(alignment);
+        self.bytes.resize(self.bytes.len().next_multiple_of(alignment), 0);
+        self
+    }
+
+    /// Fields of type `u32`. Calls are checked so that their sizes fit.
+    pub fn words(&mut self, words: &[usize]) -> &mut Self {
+        self.align(4).bytes.extend(words.iter().flat_map(|&word| (word as u32).to_le_bytes()));
+        self
+    }
+
+    /// Fields of type `u64`.
+    pub fn longs(&mut self, longs: &[usize]) -> &mut Self {
+        self.align(8).bytes.extend(longs.iter().flat_map(|&long| (long as u64).to_le_bytes()));
+        self
+    }
+
+    pub fn float(&mut self, float: f32) -> &mut Self {
+        self.words(&[float.to_bits() as usize])
+    }
+
+    pub fn pointer(&mut self, pointer: DevicePtr) -> &mut Self {
+        self.longs(&[pointer.0 as usize])
+    }
+
+    pub fn map(&mut self, map: TensorMap) -> &mut Self {
+        self.align(64).longs(&map.map(|long| long as usize))
+    }
+
+    /// The struct, padded to its size.
+    pub fn finish(&mut self) -> &[u8] {
+        &self.align(self.alignment).bytes
+    }
+}

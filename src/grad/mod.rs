@@ -1,0 +1,133 @@
+//! Reverse-mode differentiation. The backward of an epilogue is an epilogue: the gradient of an input is an output
+//! with that input's axes.
+
+mod rules;
+mod terms;
+
+use crate::ir::{Formula, Graph, Input, Node, Op, Output, Reduction, Value};
+use terms::Guarded;
+
+/// What takes the place of the product in a backward epilogue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lead {
+    /// The gradient of the first per-element output, if there is one. A GEMM can compute it in the same kernel.
+    Gradient,
+    /// The forward's product, so that the gradient of any output may be left out.
+    Product,
+}
+
+/// A backward epilogue. Its outputs are the gradients of the forward's inputs, in their order.
+pub struct Backward {
+    pub formula: Formula,
+    /// For each output of the forward, the input that takes its gradient, if it has one.
+    pub seeds: Vec<Option<String>>,
+    /// Names of the form `dNAME` that were taken, so that another had to be used.
+    pub taken: Vec<String>,
+}
+
+/// Differentiates `forward`. With `rebuild`, its first output is computed again, as one more output at the end.
+pub fn derive(forward: &Formula, lead: Lead, rebuild: bool) -> Backward {
+    let (mut names, mut taken) = (forward.names(), Vec::new());
+    let mut gradient_name = |name: &str| {
+        let (wish, fresh) = (format!("d{name}"), names.fresh(&format!("d{name}")));
+        taken.extend((fresh != wish).then_some(wish));
+        fresh
+    };
+
+    let mut formula = Formula { name: format!("{}_grad", forward.name), outputs: Vec::new(), ..forward.clone() };
+    let mut pass = Pass { gradients: vec![None; forward.graph.len()], graph: &mut formula.graph };
+    let (mut seeds, mut first) = (Vec::new(), None);
+    for output in &forward.outputs {
+        seeds.push(output.is_differentiable().then(|| {
+            let (index, name) = (formula.inputs.len(), gradient_name(&output.name));
+            let leads = lead == Lead::Gradient && output.axes.is_element() && *first.get_or_insert(index) == index;
+            formula.inputs.push(Input { name: name.clone(), axes: output.axes, default: (!leads).then_some(0.0) });
+            for (half, &value) in output.values.iter().enumerate() {
+                let seed = pass.graph.input(index, half, output.axes);
+                pass.add(value, Guarded { value: seed, guard: Vec::new() });
+            }
+            name
+        }));
+    }
+    pass.run(&forward.roots());
+    for (index, input) in forward.inputs.iter().enumerate() {
+        formula.outputs.push(Output {
+            name: gradient_name(&input.name),
+            axes: input.axes,
+            reduction: (!input.axes.is_element()).then_some(Reduction::Sum),
+            dtype: None,
+            values: (0..input.axes.halves()).map(|half| pass.of_input(index, half, input)).collect(),
+        });
+    }
+    if rebuild {
+        formula.outputs.push(forward.outputs[0].clone());
+    }
+
+    let formula = with_only_read_inputs(&formula, first.unwrap_or(0));
+    let is_input = |name: &String| formula.inputs.iter().any(|input| input.name == *name);
+    Backward { seeds: seeds.into_iter().map(|seed| seed.filter(is_input)).collect(), formula, taken }
+}
+
+struct Pass<'g> {
+    graph: &'g mut Graph,
+    /// For each value of the forward pass, the sum of the terms that have reached it.
+    gradients: Vec<Option<Guarded>>,
+}
+
+impl Pass<'_> {
+    fn add(&mut self, to: Value, term: Guarded) {
+        let forward = self.gradients.len();
+        let slot = &mut self.gradients[to.index()];
+        *slot = Some(match slot.take() {
+            Some(earlier) => terms::sum(self.graph, forward, earlier, term),
+            None => term,
+        });
+    }
+
+    fn run(&mut self, roots: &[Value]) {
+        for value in self.graph.reachable(roots).into_iter().rev() {
+            let (Node::Apply(op, operands), Some(gradient)) =
+                (self.graph[value].clone(), &self.gradients[value.index()])
+            else {
+                continue;
+            };
+            let Guarded { value: gradient, guard } = gradient.clone();
+            if let Some(name) = self.graph.name(value).map(|name| format!("d{name}")) {
+                self.graph.suggest_name(gradient, &name);
+            }
+            for (position, partial) in rules::partials(self.graph, op, value, gradient).into_iter().enumerate() {
+                let Some(partial) = partial.filter(|_| self.graph.as_constant(operands[position]).is_none()) else {
+                    continue;
+                };
+                let mut term = Guarded { value: partial, guard: guard.clone() };
+                if op == Op::Where {
+                    term = term.under(self.graph, (operands[0], position == 1));
+                }
+                self.add(operands[position], term);
+            }
+        }
+    }
+
+    fn of_input(&mut self, index: usize, half: usize, input: &Input) -> Value {
+        let leaf = self.graph.input(index, half, input.axes);
+        match self.gradients.get(leaf.index()) {
+            Some(Some(gradient)) => gradient.settle(self.graph),
+            _ => self.graph.constant(0.0),
+        }
+    }
+}
+
+/// Puts the input `first` in front, drops the others that nothing reads, and drops the proxies of `surrogate`.
+fn with_only_read_inputs(formula: &Formula, first: usize) -> Formula {
+    let plain = formula.rewritten(|_, node| match node {
+        Node::Apply(Op::Surrogate, operands) => Some(operands[0]),
+        _ => None,
+    });
+    let reads = plain.reads();
+    let kept: Vec<_> = [first].into_iter().chain((0..reads.len()).filter(|&i| reads[i] && i != first)).collect();
+    let renumbered = plain.rewritten(|graph, node| {
+        let Node::Input { index, half } = *node else { return None };
+        Some(graph.input(kept.iter().position(|&old| old == index)?, half, plain.inputs[index].axes))
+    });
+    Formula { inputs: kept.iter().map(|&old| plain.inputs[old].clone()).collect(), ..renumbered }
+}

@@ -1,0 +1,105 @@
+//! Adds up the terms that reach one value on the way back.
+//!
+//! The branch that `where` did not take must give 0, even if its own derivative is infinite. So a term is not zeroed
+//! when it enters a branch. It carries a *guard* through the branch's arithmetic, and is zeroed as late as possible.
+
+use crate::ir::{Graph, Op, Value};
+
+/// Products longer than this are not taken apart, which keeps the whole pass linear.
+const MAX_FACTORS: usize = 12;
+
+/// A condition of `where`, and the outcome under which a term counts.
+pub type Test = (Value, bool);
+
+#[derive(Clone, Debug)]
+pub struct Guarded {
+    pub value: Value,
+    /// The term is 0 unless all of these hold.
+    pub guard: Vec<Test>,
+}
+
+impl Guarded {
+    /// The value with its guard applied.
+    pub fn settle(&self, graph: &mut Graph) -> Value {
+        select(graph, self.value, &self.guard)
+    }
+
+    /// Adds a test. A long guard is folded into a single one.
+    pub fn under(mut self, graph: &mut Graph, test: Test) -> Self {
+        self.guard.push(test);
+        if self.guard.len() > MAX_FACTORS {
+            self.guard = vec![(conjunction(graph, &self.guard), true)];
+        }
+        self
+    }
+}
+
+/// `a + b`. Nodes from `forward` on belong to the backward pass.
+pub fn sum(graph: &mut Graph, forward: usize, a: Guarded, b: Guarded) -> Guarded {
+    let (mut guard, only_a): (Vec<_>, Vec<_>) = a.guard.iter().partition(|test| b.guard.contains(test));
+    let only_b: Vec<_> = b.guard.iter().copied().filter(|test| !guard.contains(test)).collect();
+    let value = match (&only_a[..], &only_b[..]) {
+        (&[(condition, outcome)], &[other]) if other == (condition, !outcome) => {
+            let (yes, no) = if outcome { (a.value, b.value) } else { (b.value, a.value) };
+            graph.apply(Op::Where, &[condition, yes, no])
+        }
+        _ => {
+            if !only_a.is_empty() && !only_b.is_empty() {
+                let either = [conjunction(graph, &only_a), conjunction(graph, &only_b)];
+                guard.push((graph.apply(Op::Or, &either), true));
+            }
+            let (a, b) = (select(graph, a.value, &only_a), select(graph, b.value, &only_b));
+            factored_sum(graph, forward, a, b)
+        }
+    };
+    Guarded { value, guard }
+}
+
+fn select(graph: &mut Graph, value: Value, guard: &[Test]) -> Value {
+    let zero = graph.constant(0.0);
+    guard.iter().rev().fold(value, |value, &(condition, outcome)| {
+        graph.apply(Op::Where, &if outcome { [condition, value, zero] } else { [condition, zero, value] })
+    })
+}
+
+fn conjunction(graph: &mut Graph, tests: &[Test]) -> Value {
+    let tests = tests.iter().map(|&(test, outcome)| if outcome { test } else { graph.apply(Op::Not, &[test]) });
+    let tests: Vec<_> = tests.collect();
+    combine(graph, Op::And, &tests)
+}
+
+/// `p*q + p*r` as `p * (q + r)`. This is what turns the two paths through `x * sigmoid(x)` into the
+/// `g * s * (1 + x * (1 - s))` that a person would write.
+fn factored_sum(graph: &mut Graph, forward: usize, a: Value, b: Value) -> Value {
+    let mut only_b = factors(graph, forward, b);
+    let (mut shared, only_a): (Vec<_>, Vec<_>) = factors(graph, forward, a)
+        .into_iter()
+        .partition(|factor| only_b.iter().position(|other| other == factor).map(|at| only_b.remove(at)).is_some());
+    if shared.is_empty() {
+        return graph.apply(Op::Add, &[a, b]);
+    }
+    let rest = [combine(graph, Op::Mul, &only_a), combine(graph, Op::Mul, &only_b)];
+    shared.push(graph.apply(Op::Add, &rest));
+    combine(graph, Op::Mul, &shared)
+}
+
+/// The factors of a product that the backward pass built from left to right. A value of the forward pass is computed
+/// anyway, so it stays whole.
+fn factors(graph: &Graph, forward: usize, mut value: Value) -> Vec<Value> {
+    let mut factors = Vec::new();
+    while let Some([left, right]) = graph.applied(Op::Mul, value) {
+        if value.index() < forward || graph.name(value).is_some() || factors.len() == MAX_FACTORS {
+            break;
+        }
+        factors.push(right);
+        value = left;
+    }
+    factors.push(value);
+    factors.reverse();
+    factors
+}
+
+/// The product or conjunction of the values; 1 if there are none.
+fn combine(graph: &mut Graph, op: Op, values: &[Value]) -> Value {
+    values.iter().copied().reduce(|a, b| graph.apply(op, &[a, b])).unwrap_or_else(|| graph.constant(1.0))
+}

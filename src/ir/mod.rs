@@ -1,0 +1,118 @@
+//! The checked form of an epilogue: a graph of scalar operations, evaluated at every (row, col).
+//!
+//! Pairs are gone by now. A `2*col` input is two leaves and a `2*col` output two values, so no later stage has a
+//! rule for them.
+
+mod axes;
+mod compose;
+mod graph;
+pub mod listing;
+mod lower;
+mod op;
+mod print;
+
+pub use axes::{Across, Along, Axes, Level};
+pub use graph::{Graph, Node, Value};
+pub use op::{Binds, Op};
+
+use crate::DType;
+use crate::words::word_enum;
+
+word_enum! {
+    /// How the values that fall on one element of an output are combined.
+    pub enum Reduction ("reduction") {
+        /// Their sum; 0 if there are none.
+        Sum = "sum",
+        /// The largest, or NaN if any is; -inf if there are none.
+        Amax = "amax",
+    }
+}
+
+impl Reduction {
+    pub(crate) fn op(self) -> Op {
+        match self {
+            Self::Sum => Op::Add,
+            Self::Amax => Op::Max,
+        }
+    }
+
+    pub(crate) fn identity(self) -> f64 {
+        match self {
+            Self::Sum => 0.0,
+            Self::Amax => f64::NEG_INFINITY,
+        }
+    }
+}
+
+/// A parameter of an epilogue.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Input {
+    /// Its name.
+    pub name: String,
+    /// What it varies along.
+    pub axes: Axes,
+    /// Its value when it is left out, if it may be.
+    pub default: Option<f64>,
+}
+
+/// A result of an epilogue.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Output {
+    /// Its name.
+    pub name: String,
+    /// What it varies along.
+    pub axes: Axes,
+    /// The reduction that it is, if any.
+    pub reduction: Option<Reduction>,
+    /// The type that it is marked with, if any.
+    pub dtype: Option<DType>,
+    /// One for each half.
+    pub(crate) values: Vec<Value>,
+}
+
+impl Output {
+    /// Its type when the operands have type `operands`.
+    pub fn dtype_for(&self, operands: DType) -> DType {
+        self.dtype.unwrap_or(if self.reduction.is_some() { operands.arithmetic() } else { operands })
+    }
+
+    /// Whether gradients flow back through it.
+    pub fn is_differentiable(&self) -> bool {
+        self.reduction != Some(Reduction::Amax)
+    }
+}
+
+/// An epilogue's arithmetic. The first input is the product.
+#[derive(Clone, Debug)]
+pub struct Formula {
+    pub name: String,
+    pub inputs: Vec<Input>,
+    pub outputs: Vec<Output>,
+    pub graph: Graph,
+}
+
+impl Formula {
+    /// The values of all outputs.
+    pub fn roots(&self) -> Vec<Value> {
+        self.outputs.iter().flat_map(|output| output.values.iter().copied()).collect()
+    }
+
+    /// For each input, whether an output depends on it.
+    pub fn reads(&self) -> Vec<bool> {
+        let mut reads = vec![false; self.inputs.len()];
+        for value in self.graph.reachable(&self.roots()) {
+            if let Node::Input { index, .. } = self.graph[value] {
+                reads[index] = true;
+            }
+        }
+        reads
+    }
+
+    /// The names of the inputs and outputs.
+    pub fn names(&self) -> listing::Names {
+        let inputs = self.inputs.iter().map(|input| &input.name);
+        inputs.chain(self.outputs.iter().map(|output| &output.name)).cloned().collect()
+    }
+}

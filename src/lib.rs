@@ -1,0 +1,54 @@
+//! Fused, deterministic grouped GEMMs, generated from a few lines of text.
+//!
+//! An [`Epilogue`] says what to do with each element of a grouped product. A [`Call`] gives it tensors. The
+//! [`cpu`] reference interprets the call; a [`gpu::Gpu`] compiles a kernel for it and launches that on your own
+//! device pointers and stream.
+//!
+//! ```
+//! use grouptile::{Call, DType, Epilogue, Tensor};
+//!
+//! let srelu = Epilogue::parse("epilogue srelu(acc[row, col]) { out h[row, col] = relu(acc) ** 2 }")?;
+//! let x = Tensor::from_fn(DType::Bf16, &[3, 8], |_| 1.0)?;
+//! let w = Tensor::from_fn(DType::Bf16, &[2, 1, 8], |index| if index < 8 { 0.5 } else { -0.5 })?;
+//! let call = Call::linear(&srelu, x, w, Tensor::offsets(&[2, 1])?);
+//!
+//! let outputs = match grouptile::gpu::Gpu::open(0) {
+//!     Ok(gpu) => gpu.run(&call)?,
+//!     Err(_) => grouptile::cpu::run(&call)?,
+//! };
+//! assert_eq!(outputs[0].1.values().collect::<Vec<_>>(), [16.0, 16.0, 0.0]);
+//! # Ok::<(), grouptile::Error>(())
+//! ```
+//!
+//! Inside, each stage is a module that knows nothing of those after it:
+//! `syntax` → `check` → `ir` (→ `grad`) → `plan` → `emit` → [`jit`] → [`gpu`].
+
+mod call;
+mod check;
+pub mod cli;
+pub mod cpu;
+mod determinism;
+mod dtype;
+mod emit;
+mod epilogue;
+mod error;
+pub mod gpu;
+mod grad;
+mod ir;
+pub mod jit;
+mod plan;
+#[cfg(feature = "python")]
+mod python;
+mod schedule;
+mod syntax;
+mod tensor;
+mod words;
+
+pub use call::{Call, Options, Pairs};
+pub use dtype::DType;
+pub use epilogue::{Backward, Epilogue};
+pub use error::{Error, Result};
+pub use ir::{Across, Along, Axes, Input, Output, Reduction};
+pub use plan::{Itinerary, Plan, Tile};
+pub use schedule::{Kernel, Reduce, Schedule};
+pub use tensor::Tensor;

@@ -1,0 +1,54 @@
+// ---- Types, and the PTX that every kernel uses. NVRTC has no headers. ----
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i8 = signed char;
+using i16 = short;
+using i32 = int;
+using i64 = long long;
+using f32 = float;
+using f64 = double;
+enum class bf16 : u16 {};
+enum class f16 : u16 {};
+
+#define DEVICE __device__ __forceinline__
+#define INF __uint_as_float(0x7f800000)
+#define NOT_A_NUMBER __uint_as_float(0x7fffffff)
+
+constexpr u32 ALL_LANES = ~0u;
+constexpr u32 SUBTILE = 32;  // rows that share a slot, counted from their group's first row
+
+DEVICE constexpr u32 ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
+DEVICE u32 lane_id() { return threadIdx.x % 32; }
+
+// Two floats as one word of 16-bit floats, rounded to nearest even, and back.
+template <class T> DEVICE u32 pack(float low, float high);
+template <class T> DEVICE float unpack(u32 word, int which);
+template <> DEVICE u32 pack<bf16>(float low, float high) {
+  u32 word;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+template <> DEVICE u32 pack<f16>(float low, float high) {
+  u32 word;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+template <> DEVICE float unpack<bf16>(u32 word, int which) { return __uint_as_float(which ? word & 0xffff0000 : word << 16); }
+template <> DEVICE float unpack<f16>(u32 word, int which) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(u16(word >> 16 * which)));
+  return value;
+}
+
+// Unlike fminf and fmaxf, these pass NaN on.
+DEVICE float minimum(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+DEVICE float maximum(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}

@@ -1,0 +1,71 @@
+// ---- What the roles of a block share ----
+
+constexpr u32 CLUSTER = {{cluster}};  // blocks that share a tile's rows
+constexpr u32 PANELS = {{panels}};    // of 128 product columns, in a block's tile: with 2, both consumers work on it
+constexpr u32 STEP = {{step}};        // tile heights are its multiples
+constexpr u32 STAGES = {{stages}};    // the most that the ring holds at once
+constexpr u32 RING_BYTES = {{ring_bytes}};
+constexpr u32 TICKETS = {{tickets}};  // more than the scheduler can run ahead, so none is overwritten unread
+constexpr u32 LIGHT_ROWS = {{light_rows}}, KEPT_LIGHTS = {{kept_lights}};
+
+constexpr u32 DEPTH = 64;  // of one stage, along the products
+constexpr u32 PANEL_BYTES = 128 * DEPTH * 2, CLUSTER_COLS = CLUSTER * PANELS * TILE_COLS;
+constexpr u32 TURNS = 2 / PANELS;  // a consumer takes one ticket in so many
+
+// A stage is only as long as its tile needs, so short tiles get a deeper pipeline. One that would cross the ring's end
+// starts at 0 instead; all three roles follow that rule. A weight gradient's rows come in blocks of 64.
+DEVICE constexpr u32 stage_bytes(u32 height) { return PANELS * PANEL_BYTES + (WGRAD ? ceil_div(height, 64) * 64 : height) * DEPTH * 2; }
+
+struct alignas(16) Ticket {
+  Tile tile;         // with no rows, no work is left
+  u32 start, size;   // of the group
+  u32 stage, head;   // the number of the tile's first stage, and its place in the ring
+
+  DEVICE u32 height() const { return ceil_div(tile.rows, STEP) * STEP; }
+  DEVICE u32 depth(const Problem& p) const { return WGRAD ? size : p.k; }
+  // An empty product still takes one stage, of zeros.
+  DEVICE u32 steps(const Problem& p) const { return max(ceil_div(depth(p), DEPTH), 1); }
+  // The share of one panel of one block. It may lie wholly past the last column.
+  DEVICE Tile part(u32 rank, u32 panel) const {
+    return {tile.group, tile.col + (rank * PANELS + panel) * TILE_COLS, tile.row, tile.rows};
+  }
+};
+
+struct Shared {
+  char ring[RING_BYTES];
+  Staging staging[2];
+  Ticket tickets[TICKETS];
+  Barrier full[STAGES], empty[STAGES], posted[TICKETS], wanted;
+  Dock docks[2];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+extern __shared__ __align__(1024) Shared dynamic_shared[];
+#define SHARED dynamic_shared[0]
+
+DEVICE u32 address_at(u32 rank, const void* shared) {
+  u32 mapped;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address(shared)), "r"(rank));
+  return mapped;
+}
+DEVICE void arrive_at(u32 rank, Barrier& barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_at(rank, &barrier)) : "memory");
+}
+DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// Sends a ticket to every block of the cluster, a block a lane.
+DEVICE void post(u32 turn, const Ticket& t) {
+  if (u32 rank = lane_id(); rank < CLUSTER)
+    asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], 32;"
+                 "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%1], {%2,%3,%4,%5}, [%0];"
+                 "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%1 + 16], {%6,%7,%8,%9}, [%0];"
+                 ::"r"(address_at(rank, SHARED.posted + turn % TICKETS)), "r"(address_at(rank, SHARED.tickets + turn % TICKETS)),
+                   "r"(t.tile.group), "r"(t.tile.col), "r"(t.tile.row), "r"(t.tile.rows),
+                   "r"(t.start), "r"(t.size), "r"(t.stage), "r"(t.head) : "memory");
+}
+DEVICE Ticket take(u32 turn) {
+  wait(SHARED.posted[turn % TICKETS], turn / TICKETS);
+  Ticket t = SHARED.tickets[turn % TICKETS];
+  return { {uniform(t.tile.group), uniform(t.tile.col), uniform(t.tile.row), uniform(t.tile.rows)},
+           WGRAD ? uniform(t.start) : 0, WGRAD ? uniform(t.size) : 0, uniform(t.stage), uniform(t.head)};
+}

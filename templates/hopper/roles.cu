@@ -1,0 +1,106 @@
+// ---- The roles ----
+
+constexpr bool DYNAMIC = {{dynamic}};  // clusters draw tiles from a counter; otherwise they stride through the walk
+constexpr bool TRACED = {{traced}};
+constexpr u32 LEAD = 6;  // the next tile is drawn this many stages before it is needed
+
+DEVICE void schedule(const Arguments& arguments, const Problem& p) {
+  const u32 clusters = gridDim.x / CLUSTER;
+  Walk walk(p, clusters);
+  cluster_wait();  // every block's barriers exist
+  u32 turn = 0, stage = 0, head = 0;
+  for (u32 index = blockIdx.x / CLUSTER; index < walk.total; ++turn) {
+    Job job = walk.job(p, index);
+    Ticket t{job.tile, job.start, job.size, stage, head};
+    post(turn, t);
+    if (TRACED && lane_id() == 0) arguments.trace[index] = job.tile;
+    stage += t.steps(p);
+#pragma unroll 1
+    for (u32 step = 0, bytes = stage_bytes(t.height()); step < t.steps(p); ++step, head += bytes)
+      if (head + bytes > RING_BYTES) head = 0;
+    wait(SHARED.wanted, turn);
+    // One draw follows each tile, so the last draw of all wraps the counter to 0 for the next launch.
+    if (lane_id() == 0) index = clusters + (DYNAMIC ? atomicInc(p.counter, walk.total - 1) : index);
+    index = uniform(index);
+  }
+  post(turn, {}), post(turn + 1, {});  // one for each consumer
+}
+
+DEVICE void produce(const Operands& operands, const Problem& p, u32 rank) {
+  u32 stage = 0, retired = 0, room = RING_BYTES, head = 0;
+  u64 held = 0;  // the KiB that each stage in flight will give back: a byte each, the newest lowest
+  for (u32 turn = 0;; ++turn) {
+    const Ticket t = take(turn);
+    if (!t.tile.rows) return;
+    const u32 bytes = stage_bytes(t.height()), steps = t.steps(p);
+#pragma unroll 1
+    for (u32 step = 0; step < steps; ++step, ++stage, head += bytes) {
+      if (step == max(steps, LEAD) - LEAD && rank == 0 && elect()) arrive(SHARED.wanted);
+      u32 need = bytes;
+      if (head + bytes > RING_BYTES) need += RING_BYTES - head, head = 0;
+      for (; room < need || stage - retired == STAGES; ++retired) {
+        room += (u32(held >> 8 * (stage - retired - 1)) & 255) << 10;
+        wait(SHARED.empty[retired % STAGES], retired / STAGES);
+      }
+      room -= need, held = held << 8 | need >> 10;
+      if (!elect()) continue;
+      Barrier& full = SHARED.full[stage % STAGES];
+      const u32 to = address(SHARED.ring + head);
+      arrive_expecting(full, bytes);
+#pragma unroll
+      for (u32 panel = 0; panel < PANELS; ++panel)
+        load_panel(operands.panels, t, t.part(rank, panel).col, step * DEPTH, to + panel * PANEL_BYTES, full);
+      load_rows(operands, p, t, rank, step * DEPTH, to + PANELS * PANEL_BYTES, full);
+    }
+  }
+}
+
+DEVICE void consume(const Arguments& arguments, const Problem& p, u32 rank, u32 consumer, u32 warp) {
+  Berth berth{SHARED.docks[consumer], SHARED.staging[consumer]};
+  if (consumer == 1) give_turn(0);
+  if (!WGRAD && consumer == 1) Epilogue::clear_tail(arguments, p, blockIdx.x * 128 + threadIdx.x % 128, gridDim.x * 128);
+  for (u32 turn = consumer % TURNS;; turn += TURNS) {
+    const Ticket t = take(turn);
+    if (!t.tile.rows) return;
+    Accumulators acc;
+    await_turn(consumer);
+    multiply(acc, p, t, consumer);
+    finish(arguments, p, t.part(rank, consumer % PANELS), berth, warp,
+           [&](Fragment& to, u32 index) { pick_fragment(to, acc, index); });
+  }
+}
+
+DEVICE void ferry(const Arguments& arguments, const Problem& p, u32 rank, u32 consumer) {
+  Berth berth{SHARED.docks[consumer], SHARED.staging[consumer]};
+  for (u32 turn = consumer % TURNS;; turn += TURNS) {
+    const Ticket t = take(turn);
+    if (!t.tile.rows) return;
+    carry(arguments, p, t.part(rank, consumer % PANELS), berth);
+  }
+}
+
+// With setmaxnreg, a helper's registers plus twice a consumer's must be at most 504, or the kernel hangs.
+extern "C" __global__ __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(384, 1)
+void {{entry}}(const __grid_constant__ Arguments arguments, const __grid_constant__ Problem p,
+    const __grid_constant__ Operands operands) {
+  const u32 thread = threadIdx.x, warp = uniform(thread / 32), rank = blockIdx.x % CLUSTER;
+  if (thread < STAGES) init(SHARED.full[thread], 1), init(SHARED.empty[thread], 4 * PANELS * CLUSTER);
+  if (thread < TICKETS) init(SHARED.posted[thread], 1);
+  if (thread == 0) init(SHARED.wanted, 1);
+  if (warp == 1 && lane_id() < 2) SHARED.docks[lane_id()].open();
+  publish_barriers();
+  cluster_arrive();
+  const bool schedules = warp == 9 && rank == 0;
+  if (!schedules) cluster_wait();  // the scheduler counts its tiles first
+  if (warp < 8) {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 {{consumer_registers}};");
+    consume(arguments, p, rank, warp / 4, warp % 4);
+  } else {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 {{helper_registers}};");
+    if (warp == 8) produce(operands, p, rank);
+    if (schedules) schedule(arguments, p);
+    if (warp >= 10) ferry(arguments, p, rank, warp - 10);
+  }
+  __syncwarp();
+  cluster_arrive(), cluster_wait();  // another block may still signal this one's barriers
+}

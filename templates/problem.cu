@@ -1,0 +1,47 @@
+// ---- The problem: sizes are arguments, so they never cause a compile ----
+
+// In host memory. A kernel that meets bad offsets fills it in, and the host's next call reports it.
+struct Fault { u32 raised, group; i32 start, end; u32 rows; };
+
+struct Problem {
+  const i32* ends;  // each group's end row; null if all rows are one group
+  u32* counter;     // of drawn tiles: 0 at the start, and left at 0
+  Fault* fault;
+  u32 groups, rows, cols;
+  u32 k;          // the length of a product, or for a weight gradient the rows of one group's matrix
+  u32 col_tiles;  // across the columns, each as wide as a whole cluster's share
+  u32 col_sets;   // across the columns, each what one warp holds
+  u32 band;       // row tiles in a band
+};
+
+// At most MAX_ROWS rows of one group, by the TILE_COLS columns from `col` on.
+struct Tile { u32 group, col, row, rows; };
+
+DEVICE u32 start_of(const Problem& p, u32 group) {
+  group = min(group, p.groups);
+  if (!group) return 0;
+  return STORED && !p.ends ? p.rows : __ldg(p.ends + group - 1);
+}
+
+// A negative offset reads as a large one, so this refuses it too.
+DEVICE bool is_sound(const Problem& p, u32 start, u32 end) { return start <= end && end <= p.rows; }
+
+// A whole warp looks for the first group with bad offsets.
+DEVICE void report_bad_offsets(const Problem& p) {
+  for (u32 group = lane_id(); group - lane_id() < p.groups; group += 32) {
+    u32 start = start_of(p, group), end = start_of(p, group + 1);
+    u32 bad = __ballot_sync(ALL_LANES, !is_sound(p, start, end));
+    if (lane_id() + 1 == __ffs(bad)) {
+      p.fault->group = group, p.fault->start = start, p.fault->end = end, p.fault->rows = p.rows;
+      __threadfence_system();
+      p.fault->raised = 1;
+    }
+    if (bad) return;
+  }
+}
+
+// Where one half of a column lies, in a `2*col` tensor of `cols` columns.
+DEVICE u32 position(u32 cols, u32 col, u32 half) {
+  if constexpr (INTERLEAVE == 0) return half * cols + col;
+  else return (col / INTERLEAVE * 2 + half) * INTERLEAVE + col % INTERLEAVE;
+}
