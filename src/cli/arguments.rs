@@ -1,0 +1,190 @@
+//! The commands and their options. The comments here are the text of `--help`.
+
+use std::path::PathBuf;
+
+use clap::builder::RangedU64ValueParser;
+use clap::{Args, Parser, Subcommand, ValueEnum};
+
+use crate::error::refuse;
+use crate::plan::ARCH;
+use crate::{DType, Kernel, Pairs, Result, jit};
+
+/// Fused, deterministic grouped GEMMs, generated from a few lines of text.
+#[derive(Parser)]
+#[command(name = "grouptile", bin_name = "grouptile", version, arg_required_else_help = true)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Print a file's mistakes, or each epilogue's signature
+    Check(Source),
+    /// Print the derived backward, in the language
+    Grad(Source),
+    /// Print the whole schedule as planned, and the tiles in their order
+    Schedule(Schedule),
+    /// Print a kernel's CUDA C
+    Emit(Shared),
+    /// Compile a kernel through the cache, which needs no GPU
+    Compile {
+        #[command(flatten)]
+        shared: Shared,
+        /// Also write the machine code to this file
+        #[arg(short, long, value_name = "CUBIN")]
+        output: Option<PathBuf>,
+    },
+    /// Run a kernel on safetensors, or check and time it on random data
+    Run(Run),
+    /// List, prune or clear the compiled kernels on disk
+    Cache {
+        #[command(subcommand)]
+        action: Option<CacheAction>,
+    },
+    /// Say what was found on this machine, and what is missing
+    Doctor,
+}
+
+#[derive(Args)]
+pub struct Source {
+    /// A .gt file, or the name of a built-in such as `swiglu`
+    pub file: PathBuf,
+    /// Which epilogue, if the file has several
+    #[arg(long, value_name = "NAME")]
+    pub epilogue: Option<String>,
+}
+
+// What picks one kernel, for every command that plans one.
+#[derive(Args)]
+pub struct Shared {
+    #[command(flatten)]
+    pub source: Source,
+    /// Which GEMM of the epilogue's training step: fc1, fc2, dact, dx, dw1 or dw2
+    #[arg(long, default_value = "fc1")]
+    pub kernel: Kernel,
+    /// Schedule lines that override the file's, such as 'tile 128 x 128; cluster 1'
+    #[arg(long, value_name = "TEXT")]
+    pub schedule: Option<String>,
+    /// Reduce through slots, whatever the schedule says
+    #[arg(long)]
+    pub deterministic: bool,
+    /// How 2*col tensors lie in memory: halves, or interleave:N
+    #[arg(long, value_name = "LAYOUT", default_value = "halves")]
+    pub pairs: Pairs,
+    /// The operands' type: bf16 or f16, or on the CPU f32 or f64 [default: that of --inputs, else bf16]
+    #[arg(long, value_name = "TYPE", value_parser = float_type)]
+    pub dtype: Option<DType>,
+    /// Which dimension of w is contiguous [default: n for dact and dx, else k]
+    #[arg(long, value_name = "DIMENSION")]
+    pub weights: Option<Contiguous>,
+    /// Leave out an optional input
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    pub without: Vec<String>,
+    /// Give a number to an input without axes
+    #[arg(long, value_name = "NAME=NUMBER", value_parser = setting)]
+    pub set: Vec<(String, f64)>,
+    /// The GPU architecture to build for
+    #[arg(long, default_value = ARCH)]
+    pub arch: String,
+    /// Where to run
+    #[arg(long, default_value = "auto")]
+    pub device: Device,
+}
+
+#[derive(Args)]
+pub struct Schedule {
+    #[command(flatten)]
+    pub shared: Shared,
+    /// The rows of each group
+    #[arg(long, value_name = "ROWS,...", required = true, value_delimiter = ',', value_parser = extent(0))]
+    pub sizes: Vec<usize>,
+    #[command(flatten)]
+    pub widths: Widths,
+    /// The card's multiprocessors [default: this GPU's, else 132]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+    pub sms: Option<u32>,
+    /// Run the kernel on the GPU, and print the tiles that it walked
+    #[arg(long)]
+    pub trace: bool,
+}
+
+#[derive(Args)]
+pub struct Run {
+    #[command(flatten)]
+    pub shared: Shared,
+    /// A safetensors file with x, w, offs and the epilogue's inputs [default: random data]
+    #[arg(long, value_name = "IN", requires = "outputs", conflicts_with_all = ["groups", "rows", "k", "n", "seed"])]
+    pub inputs: Option<PathBuf>,
+    /// The safetensors file to write the outputs to
+    #[arg(long, value_name = "OUT", requires = "inputs")]
+    pub outputs: Option<PathBuf>,
+    /// The number of groups
+    #[arg(long, default_value_t = 8, value_parser = extent(1))]
+    pub groups: usize,
+    /// The rows of all groups together
+    #[arg(long, default_value_t = 1000, value_parser = extent(0))]
+    pub rows: usize,
+    #[command(flatten)]
+    pub widths: Widths,
+    /// Picks the random data
+    #[arg(long, default_value_t = 0)]
+    pub seed: u64,
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct Widths {
+    /// The columns of x
+    #[arg(long, default_value_t = 256, value_parser = extent(0))]
+    pub k: usize,
+    /// The columns of the product, or of dy for a weight gradient
+    #[arg(long, default_value_t = 512, value_parser = extent(0))]
+    pub n: usize,
+}
+
+#[derive(Subcommand, Default)]
+pub enum CacheAction {
+    /// List the kernels, the most recently used first (the default)
+    #[default]
+    List,
+    /// Remove the least recently used kernels until the rest fit
+    Prune {
+        /// The size to fit, such as 512M [default: the cache's own limit]
+        #[arg(long, value_name = "SIZE", value_parser = jit::parse_size)]
+        limit: Option<u64>,
+    },
+    /// Remove every kernel
+    Clear,
+}
+
+#[derive(ValueEnum, Clone, Copy, PartialEq, Eq)]
+pub enum Device {
+    Auto,
+    Cpu,
+    Cuda,
+}
+
+#[derive(ValueEnum, Clone, Copy, PartialEq, Eq)]
+pub enum Contiguous {
+    K,
+    N,
+}
+
+/// The limit is that of a tensor's dimension.
+fn extent(least: u64) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(least..=1 << 30)
+}
+
+fn float_type(word: &str) -> Result<DType> {
+    match word.parse::<DType>() {
+        Ok(dtype) if dtype.is_float() => Ok(dtype),
+        _ => refuse!(Type, "expected bf16 or f16, or on the CPU f32 or f64"),
+    }
+}
+
+fn setting(text: &str) -> Result<(String, f64)> {
+    match text.split_once('=').map(|(name, number)| (name.trim(), number.trim().parse())) {
+        Some((name, Ok(number))) if !name.is_empty() => Ok((name.to_owned(), number)),
+        _ => refuse!(Argument, "expected a name and a number, such as `limit=7`"),
+    }
+}

@@ -1,0 +1,36 @@
+//! The `doctor` command. What is missing is a finding, not a failure.
+
+use super::{cache, console, device};
+use crate::jit::{Cache, Nvrtc};
+use crate::{Reduce, Result, determinism};
+
+pub fn report() -> Result<()> {
+    let (gpu, nvrtc) = (device::open(), Nvrtc::get());
+    let verdict = match (&gpu, &nvrtc) {
+        (Ok(_), Ok(_)) => "Kernels compile here, and run on the GPU.",
+        (Ok(_), Err(_)) => "Without NVRTC nothing runs on the GPU; `run --device cpu` works.",
+        (Err(_), Ok(_)) => "Kernels compile here, but `run` has only the CPU.",
+        (Err(_), Err(_)) => "Kernels cannot be compiled here, and `run` has only the CPU.",
+    };
+    let nvrtc = nvrtc.map(|nvrtc| {
+        let (major, minor) = nvrtc.version();
+        format!("{major}.{minor}, {}", nvrtc.path().display())
+    });
+    // Asking for atomics shows whether the environment overrules that.
+    let reduce = determinism::choose(Some(false), None, false, determinism::environment).map(|reduce| match reduce {
+        Reduce::Slots => "always slots, as the environment demands".to_owned(),
+        Reduce::Atomic => "slots, unless a schedule or a call asks for atomics".to_owned(),
+    });
+    let findings = [
+        ("grouptile", Ok(env!("CARGO_PKG_VERSION").to_owned())),
+        ("GPU", gpu.map(|gpu| format!("{}, {} SMs", gpu.name(), gpu.sms()))),
+        ("NVRTC", nvrtc),
+        ("cache", cache::summary(&Cache::from_env())),
+        ("reduce", reduce),
+    ];
+    let lines = findings.map(|(label, finding)| {
+        let text = finding.unwrap_or_else(|error| format!("unusable: {error}"));
+        format!("{label:<11}{}\n", text.replace('\n', &format!("\n{:11}", "")))
+    });
+    console::print(&format!("{}\n{verdict}", lines.concat()))
+}

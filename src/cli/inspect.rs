@@ -1,0 +1,56 @@
+//! The commands that print one stage of the pipeline: `check`, `grad`, `emit` and `compile`.
+
+use std::path::Path;
+
+use super::arguments::{Shared, Source, Widths};
+use super::job::{self, Extents, Job};
+use super::{console, files};
+use crate::jit::{self, Origin, Resources};
+use crate::{Epilogue, Pairs, Plan, Result};
+
+pub fn check(source: &Source) -> Result<()> {
+    let epilogues = if source.epilogue.is_some() { vec![job::pick(source)?] } else { job::load(source)? };
+    console::print(&epilogues.iter().map(Epilogue::signature).collect::<Vec<_>>().join("\n"))
+}
+
+pub fn grad(source: &Source) -> Result<()> {
+    console::print(&job::pick(source)?.grad()?.to_string())
+}
+
+pub fn emit(shared: &Shared) -> Result<()> {
+    console::print(&plan(shared)?.emit())
+}
+
+pub fn compile(shared: &Shared, output: Option<&Path>) -> Result<()> {
+    let plan = plan(shared)?;
+    if let Some(output) = output {
+        files::check_destination(output, &[&shared.source.file])?;
+    }
+    let compiled = jit::compile(&plan.emit(), plan.arch())?;
+    if let Some(output) = output {
+        files::write(output, &compiled.cubin)?;
+    }
+    let Resources { registers, stack_bytes, spill_bytes, serialized_wgmma } = compiled.resources;
+    if serialized_wgmma {
+        console::complain(
+            "warning: ptxas made this kernel's wgmma instructions wait for each other; try a shorter tile",
+        );
+    }
+    let rows = [
+        ("kernel", format!("{} for {}", compiled.name(), plan.arch())),
+        ("key", compiled.key.to_string()),
+        ("cache", if compiled.origin == Origin::Compiled { "miss" } else { "hit" }.to_owned()),
+        ("registers", registers.to_string()),
+        ("spills", format!("{spill_bytes} bytes")),
+        ("stack", format!("{stack_bytes} bytes")),
+        ("shared", format!("{} bytes", plan.shared_bytes())),
+    ];
+    console::print(&rows.map(|(label, value)| format!("{label:<11}{value}\n")).concat())
+}
+
+/// Sizes do not reach a kernel's text, so any will do that the pairs divide.
+fn plan(shared: &Shared) -> Result<Plan> {
+    let block = if let Pairs::Interleave(block) = shared.pairs { block.get() } else { 1 };
+    let widths = Widths { k: 64, n: block.saturating_mul(2) };
+    Plan::new(&Job::new(shared)?.outline(Extents { groups: 1, rows: 64, widths })?)
+}

@@ -1,0 +1,45 @@
+//! Refuses work that is too large for the host. Linux grants such allocations, and then kills the process.
+
+use super::console::size;
+use crate::call::Checked;
+use crate::error::refuse;
+use crate::{Call, Result};
+
+/// Fails if `bytes` are more than the host has. They are a float so that no product of sizes overflows.
+pub fn reserve(bytes: f64, purpose: &str) -> Result<()> {
+    match available() {
+        Some(limit) if bytes > limit as f64 => {
+            refuse!(
+                Argument,
+                "{purpose} would take about {} of memory, and {} is available",
+                size(bytes as u64),
+                size(limit)
+            )
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The bytes of a call's tensors and outputs, and of the product that the CPU keeps between them.
+pub fn of_call<D>(call: &Call<D>) -> Result<f64> {
+    let mut bytes: f64 = call.outputs()?.iter().map(|(_, output)| output.span() as f64).sum();
+    call.try_map(|_, tensor| {
+        bytes += tensor.span() as f64;
+        Ok(tensor.with_data(()))
+    })?;
+    let Checked { sizes, dtype, .. } = Checked::new(call)?;
+    let cols = sizes.cols * call.epilogue.inputs()[0].axes.halves();
+    let per_group = 64.0 * sizes.groups as f64;
+    Ok(bytes + per_group + sizes.rows as f64 * cols as f64 * dtype.arithmetic().size() as f64)
+}
+
+/// The lesser of the kernel's estimate and the container's limit, if either is known.
+fn available() -> Option<u64> {
+    let read = |path| std::fs::read_to_string(path).ok();
+    let free = read("/proc/meminfo").and_then(|text| {
+        let kib: u64 = text.split_once("MemAvailable:")?.1.split_whitespace().next()?.parse().ok()?;
+        Some(kib * 1024)
+    });
+    let limit = read("/sys/fs/cgroup/memory.max").and_then(|text| text.trim().parse().ok());
+    free.into_iter().chain(limit).min()
+}

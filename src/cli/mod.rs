@@ -1,0 +1,55 @@
+//! The command line. `docs/cli.md` is its manual.
+
+mod arguments;
+mod cache;
+mod compare;
+mod console;
+mod device;
+mod doctor;
+mod files;
+mod inspect;
+mod job;
+mod memory;
+mod random;
+mod run;
+mod schedule;
+mod stored;
+
+use std::ffi::OsString;
+
+use clap::Parser;
+
+use self::arguments::{Arguments, Command};
+use crate::{Error, Result};
+
+/// Runs the command line with these arguments, the program's name first, and gives the exit status: 0, 1 for bad
+/// input or a failure, or 2 for bad usage. It never ends the process, and leaves nothing unflushed.
+pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let outcome = match Arguments::try_parse_from(arguments) {
+        Ok(arguments) => dispatch(arguments.command),
+        Err(usage) if usage.use_stderr() => {
+            console::complain(&usage.to_string());
+            return 2;
+        }
+        Err(help) => console::print(&help.to_string()),
+    };
+    match outcome {
+        Ok(()) => return 0,
+        Err(Error::Source(report)) => console::complain(&report),
+        Err(error) => console::complain(&format!("error: {error}")),
+    }
+    1
+}
+
+fn dispatch(command: Command) -> Result<()> {
+    match command {
+        Command::Check(source) => inspect::check(&source),
+        Command::Grad(source) => inspect::grad(&source),
+        Command::Schedule(arguments) => schedule::print(&arguments),
+        Command::Emit(shared) => inspect::emit(&shared),
+        Command::Compile { shared, output } => inspect::compile(&shared, output.as_deref()),
+        Command::Run(arguments) => run::run(&arguments),
+        Command::Cache { action } => cache::manage(action.unwrap_or_default()),
+        Command::Doctor => doctor::report(),
+    }
+}

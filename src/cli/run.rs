@@ -1,0 +1,96 @@
+//! The `run` command, on files or on random data.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use super::arguments::{Run, Widths};
+use super::compare::{self, Distance};
+use super::device::{self, Place};
+use super::job::{Extents, Job};
+use super::{console, files, memory, random, stored};
+use crate::call::Checked;
+use crate::gpu::Resident;
+use crate::{Result, Tensor, cpu};
+
+/// How long the GPU is timed for.
+const TIMED: Duration = Duration::from_millis(100);
+
+pub fn run(arguments: &Run) -> Result<()> {
+    let Run { shared, inputs, outputs, groups, rows, widths, seed } = arguments;
+    let job = Job::new(shared)?;
+    match inputs.as_ref().zip(outputs.as_ref()) {
+        Some((inputs, outputs)) => on_files(&job, inputs, outputs),
+        None => on_random_data(&job, Extents { groups: *groups, rows: *rows, widths: *widths }, *seed),
+    }
+}
+
+fn on_files(job: &Job, inputs: &Path, destination: &Path) -> Result<()> {
+    files::check_destination(destination, &[inputs, &job.shared.source.file])?;
+    let bytes = stored::read(inputs)?;
+    let call = stored::call(job, inputs, &bytes)?;
+    memory::reserve(memory::of_call(&call)?, &format!("running on {}", inputs.display()))?;
+    let place = device::choose(job.shared.device, Some(Checked::new(&call)?.dtype))?;
+    let outputs = match &place {
+        Place::Gpu(gpu) => gpu.run(&call)?,
+        Place::Cpu(_) => cpu::run(&call)?,
+    };
+    stored::write(destination, &outputs)?;
+    console::print(&format!("{} ran on {place}", job.title()))?;
+    console::print(&format!("wrote {}:", destination.display()))?;
+    described(&outputs).iter().try_for_each(|line| console::print(line.trim_end()))
+}
+
+fn on_random_data(job: &Job, extents: Extents, seed: u64) -> Result<()> {
+    let (Extents { groups, rows, widths: Widths { k, n } }, outline) = (extents, job.outline(extents)?);
+    let dtype = Checked::new(&outline)?.dtype;
+    let place = device::choose(job.shared.device, Some(dtype))?;
+    // The reference has outputs of its own. In float64 it has operands too, of up to four times the size.
+    let copies = if let Place::Gpu(_) = place { 2.0 } else { 6.0 };
+    memory::reserve(copies * memory::of_call(&outline)?, "a run with these --groups, --rows, --k and --n")?;
+
+    let call = random::call(job, extents, seed)?;
+    let (outputs, time) = match &place {
+        Place::Gpu(gpu) => {
+            let mut resident = gpu.upload(&call)?;
+            let time = time_of(&mut resident)?;
+            (resident.outputs()?, time)
+        }
+        Place::Cpu(_) => {
+            let began = Instant::now();
+            (cpu::run(&call)?, began.elapsed())
+        }
+    };
+    let (groups, seconds) = (console::counted(groups, "group"), time.as_secs_f64());
+    let teraflops = 2e-12 * rows as f64 * k as f64 * n as f64 / seconds;
+    let decimals = if teraflops < 1.0 { 4 } else { 1 };
+    console::print(&format!("{} ran on {place}", job.title()))?;
+    console::print(&format!(
+        "{rows} rows in {groups}, k = {k}, n = {n}, {dtype}: {:.3} ms, {teraflops:.decimals$} TFLOP/s",
+        seconds * 1e3
+    ))?;
+
+    let (reference, distances) = match place {
+        Place::Gpu(_) => ("the CPU reference", compare::with_cpu(call, &outputs)?),
+        Place::Cpu(_) => ("float64", compare::with_float64(&call, &outputs)?),
+    };
+    console::print(&format!("error against {reference}:"))?;
+    for (output, Distance { largest, relative, .. }) in described(&outputs).iter().zip(&distances) {
+        console::print(&format!("{output}  largest {largest:.1e}, relative {relative:.1e}"))?;
+    }
+    distances.into_iter().find_map(|distance| distance.failure).map_or(Ok(()), Err)
+}
+
+/// The mean time of one run among many, after two that warm the card up and say how many to take.
+fn time_of(resident: &mut Resident) -> Result<Duration> {
+    resident.run(1)?;
+    let times = (TIMED.div_duration_f64(resident.run(1)?) as u32).clamp(1, 1000);
+    Ok(resident.run(times as usize)? / times)
+}
+
+/// Each output's name, type and shape, in columns.
+fn described(outputs: &[(String, Tensor)]) -> Vec<String> {
+    let layout = |tensor: &Tensor| format!("{}{:?}", tensor.dtype, tensor.shape);
+    let names = outputs.iter().map(|(name, _)| name.chars().count()).max().unwrap_or(0);
+    let layouts = outputs.iter().map(|(_, tensor)| layout(tensor).len()).max().unwrap_or(0);
+    outputs.iter().map(|(name, tensor)| format!("  {name:<names$}  {:<layouts$}", layout(tensor))).collect()
+}

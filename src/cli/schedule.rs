@@ -1,0 +1,69 @@
+//! The `schedule` command: a block that can be pasted into the file, and its tiles as comments.
+
+use std::fmt::Write;
+
+use super::arguments::{Device, Schedule};
+use super::job::{Extents, Job, Role};
+use super::{console, device, memory};
+use crate::error::refuse;
+use crate::{Itinerary, Result, Tensor, Tile};
+
+/// Those of an H100 SXM or an H200.
+const USUAL_SMS: u32 = 132;
+
+/// What listing one tile takes, generously.
+const TILE_BYTES: f64 = 256.0;
+
+pub fn print(arguments: &Schedule) -> Result<()> {
+    let Schedule { shared, sizes, widths, sms, trace } = arguments;
+    let job = Job::new(shared)?;
+    let ends: Vec<_> = sizes
+        .iter()
+        .scan(0, |end, size| {
+            *end += size;
+            Some(*end)
+        })
+        .collect();
+    let extents = Extents { groups: sizes.len(), rows: sizes.iter().sum(), widths: *widths };
+    let call = job.outline(extents)?;
+
+    // No tile is smaller than 16 x 128, but for those at an edge.
+    let (heights, width) = if job.is_wgrad() { (&vec![widths.n; sizes.len()], widths.k) } else { (sizes, widths.n) };
+    let most_tiles = heights.iter().map(|rows| rows.div_ceil(16) as f64).sum::<f64>() * width.div_ceil(128) as f64;
+    memory::reserve(most_tiles * TILE_BYTES, "listing the tiles of these --sizes, --n and --k")?;
+
+    let gpu = match (trace, shared.device) {
+        (true, Device::Cpu) => refuse!(Argument, "--trace runs the kernel, so it cannot go with `--device cpu`"),
+        (true, _) => Some(device::open().or_else(|cause| refuse!(Unavailable, "--trace needs a GPU: {cause}"))?),
+        (false, _) if sms.is_some() => None,
+        (false, choice) => device::choose(choice, None)?.gpu(),
+    };
+    let sms = sms.or(gpu.as_ref().map(|gpu| gpu.sms())).unwrap_or(USUAL_SMS);
+    let Itinerary { lines, mut tiles } = Itinerary::new(&call, &ends, sms)?;
+    if let Some(gpu) = gpu.filter(|_| *trace) {
+        if sms != gpu.sms() {
+            let count = gpu.sms();
+            refuse!(
+                Argument,
+                "--trace uses all {count} SMs of this card, not `--sms {sms}`; `spare N` leaves some free"
+            );
+        }
+        memory::reserve(memory::of_call(&call)?, "tracing these --sizes, --n and --k")?;
+        tiles = gpu.walk(&job.typical(extents, |role, dtype, shape| match role {
+            Role::Offs => Tensor::offsets(sizes),
+            _ => Tensor::zeros(dtype, shape),
+        })?)?;
+    }
+
+    let mut text = format!("schedule {} {{\n{lines}}}\n\n", job.title());
+    let _ = writeln!(
+        text,
+        "# {} for {sms} SMs, in the order in which they are handed out:",
+        console::counted(tiles.len(), "tile")
+    );
+    let digits = tiles.len().saturating_sub(1).to_string().len();
+    for (index, Tile { group, rows, cols }) in tiles.iter().enumerate() {
+        let _ = writeln!(text, "# {index:>digits$} group {group} rows {rows:?} cols {cols:?}");
+    }
+    console::print(&text)
+}
