@@ -3,7 +3,7 @@
 use super::expression::{Binding, Evaluator, Functions, Halves, Scope};
 use crate::DType;
 use crate::error::hint;
-use crate::ir::{Across, Along, Axes, Formula, Input, Output, Reduction};
+use crate::ir::{Across, Along, Axes, Formula, Input, Output, Reduction, Value};
 use crate::syntax::Report;
 use crate::syntax::ast::{self, Expression, Statement, Step, Word};
 
@@ -12,7 +12,8 @@ const MAX_TENSORS: usize = 64;
 
 /// The formula means nothing if a mistake was reported.
 pub fn check<'a>(epilogue: &'a ast::Epilogue, functions: &Functions<'a>, report: &mut Report) -> Formula {
-    let mut body = Body { evaluator: Evaluator::new(functions, report), functions, scope: Scope::default() };
+    let mut body =
+        Body { evaluator: Evaluator::new(functions, report), functions, scope: Scope::default(), halves: Vec::new() };
     let inputs: Vec<_> = epilogue.inputs.iter().enumerate().map(|(index, input)| body.input(index, input)).collect();
     let mut outputs = Vec::new();
     for statement in &epilogue.body {
@@ -54,6 +55,8 @@ struct Body<'a, 'r> {
     evaluator: Evaluator<'a, 'r>,
     functions: &'r Functions<'a>,
     scope: Scope<'a>,
+    /// Those of the `2*col` inputs.
+    halves: Vec<Value>,
 }
 
 impl<'a> Body<'a, '_> {
@@ -61,7 +64,9 @@ impl<'a> Body<'a, '_> {
         if let Binding::Value(Some(halves)) = &binding {
             for (half, &value) in halves.iter().enumerate() {
                 let suffix = if halves.len() == 2 { ["_0", "_1"][half] } else { "" };
-                if !self.evaluator.graph.operands(value).is_empty() {
+                // A leaf keeps its own name, but half of a pair has none.
+                let is_half = halves.len() == 1 && self.halves.contains(&value);
+                if is_half || !self.evaluator.graph.operands(value).is_empty() {
                     self.evaluator.graph.suggest_name(value, &format!("{}{suffix}", name.text));
                 }
             }
@@ -106,7 +111,8 @@ impl<'a> Body<'a, '_> {
             self.evaluator.fail(span, "the product cannot be left out", "remove the default");
         }
         let graph = &mut self.evaluator.graph;
-        let halves = axes.map(|axes| (0..axes.halves()).map(|half| graph.input(index, half, axes)).collect());
+        let halves: Halves = axes.map(|axes| (0..axes.halves()).map(|half| graph.input(index, half, axes)).collect());
+        self.halves.extend(halves.iter().filter(|halves| halves.len() == 2).flatten());
         self.define(&input.name, Binding::Value(halves));
         Input { name: name.clone(), axes: axes.unwrap_or_default(), default: input.default.as_ref().map(|d| d.0) }
     }

@@ -168,6 +168,10 @@ impl<'a, 'r> Evaluator<'a, 'r> {
         let written = users.or_else(|| PRELUDE.functions.iter().find(|function| function.name.text == name));
         let primitive = Op::functions().find(|op| op.spelling() == name);
         let Some(arity) = written.map(|function| function.parameters.len()).or(primitive.map(Op::arity)) else {
+            // A statement that did not parse may have been meant to define it.
+            if let Some(Binding::Value(None)) = scope.bindings.get(name) {
+                return None;
+            }
             return self.unknown_function(name, span);
         };
         if arguments.len() != arity {

@@ -1,6 +1,7 @@
 //! Reverse-mode differentiation. The backward of an epilogue is an epilogue: the gradient of an input is an output
 //! with that input's axes.
 
+mod constants;
 mod rules;
 mod terms;
 
@@ -35,7 +36,7 @@ pub fn derive(forward: &Formula, lead: Lead, rebuild: bool) -> Backward {
     };
 
     let mut formula = Formula { name: format!("{}_grad", forward.name), outputs: Vec::new(), ..forward.clone() };
-    let mut pass = Pass { gradients: vec![None; forward.graph.len()], graph: &mut formula.graph };
+    let mut pass = Pass { gradients: vec![Vec::new(); forward.graph.len()], graph: &mut formula.graph };
     let (mut seeds, mut first) = (Vec::new(), None);
     for output in &forward.outputs {
         seeds.push(output.is_differentiable().then(|| {
@@ -59,6 +60,7 @@ pub fn derive(forward: &Formula, lead: Lead, rebuild: bool) -> Backward {
             values: (0..input.axes.halves()).map(|half| pass.of_input(index, half, input)).collect(),
         });
     }
+    constants::merge(&mut formula, forward.graph.len());
     if rebuild {
         formula.outputs.push(forward.outputs[0].clone());
     }
@@ -70,31 +72,34 @@ pub fn derive(forward: &Formula, lead: Lead, rebuild: bool) -> Backward {
 
 struct Pass<'g> {
     graph: &'g mut Graph,
-    /// For each value of the forward pass, the sum of the terms that have reached it.
-    gradients: Vec<Option<Guarded>>,
+    /// For each value of the forward pass, the terms that have reached it.
+    gradients: Vec<Vec<Guarded>>,
 }
 
 impl Pass<'_> {
     fn add(&mut self, to: Value, term: Guarded) {
         let forward = self.gradients.len();
-        let slot = &mut self.gradients[to.index()];
-        *slot = Some(match slot.take() {
-            Some(earlier) => terms::sum(self.graph, forward, earlier, term),
-            None => term,
-        });
+        terms::gather(self.graph, forward, &mut self.gradients[to.index()], term);
+    }
+
+    /// The sum of all that reaches a value, once its users are done.
+    fn total(&mut self, of: Value) -> Option<Guarded> {
+        let forward = self.gradients.len();
+        let terms = std::mem::take(self.gradients.get_mut(of.index())?);
+        terms.into_iter().reduce(|a, b| terms::sum(self.graph, forward, a, b))
+    }
+
+    fn name(&mut self, gradient: Value, of: Value) {
+        if let Some(name) = self.graph.name(of).map(|name| format!("d{name}")) {
+            self.graph.suggest_name(gradient, &name);
+        }
     }
 
     fn run(&mut self, roots: &[Value]) {
         for value in self.graph.reachable(roots).into_iter().rev() {
-            let (Node::Apply(op, operands), Some(gradient)) =
-                (self.graph[value].clone(), &self.gradients[value.index()])
-            else {
-                continue;
-            };
-            let Guarded { value: gradient, guard } = gradient.clone();
-            if let Some(name) = self.graph.name(value).map(|name| format!("d{name}")) {
-                self.graph.suggest_name(gradient, &name);
-            }
+            let Node::Apply(op, operands) = self.graph[value].clone() else { continue };
+            let Some(Guarded { value: gradient, guard }) = self.total(value) else { continue };
+            self.name(gradient, value);
             for (position, partial) in rules::partials(self.graph, op, value, gradient).into_iter().enumerate() {
                 let Some(partial) = partial.filter(|_| self.graph.as_constant(operands[position]).is_none()) else {
                     continue;
@@ -110,10 +115,10 @@ impl Pass<'_> {
 
     fn of_input(&mut self, index: usize, half: usize, input: &Input) -> Value {
         let leaf = self.graph.input(index, half, input.axes);
-        match self.gradients.get(leaf.index()) {
-            Some(Some(gradient)) => gradient.settle(self.graph),
-            _ => self.graph.constant(0.0),
-        }
+        let Some(total) = self.total(leaf) else { return self.graph.constant(0.0) };
+        let gradient = total.settle(self.graph);
+        self.name(gradient, leaf);
+        gradient
     }
 }
 

@@ -19,7 +19,7 @@ fn table<'g>(op: Op, g: Term<'g>, y: Term<'g>, [a, b, c]: [Term<'g>; 3]) -> Vec<
         Add       => all(&[g, g]),
         Sub       => all(&[g, -g]),
         Mul       => all(&[g * b, g * a]),
-        Div       => all(&[g / b, -(g * y) / b]),
+        Div       => all(&[g / b, -(g * y / b)]),
         Neg       => all(&[-g]),
         Pow       => all(&[(g * b * a.with(Pow, b - n(1.0))).unless(b.with(Equal, n(0.0))),
                            g * (y * a.then(Log)).unless(a.with(Equal, n(0.0)).with(And, b.with(AtLeast, n(0.0))))]),

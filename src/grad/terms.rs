@@ -34,6 +34,19 @@ impl Guarded {
     }
 }
 
+/// Puts `term` among the others that reach a value. It joins at once only a term from the same branch or from the
+/// opposite one, so that each `where` on the way forward is one `where` on the way back.
+pub fn gather(graph: &mut Graph, forward: usize, terms: &mut Vec<Guarded>, mut term: Guarded) {
+    let joins = |a: &[Test], b: &[Test]| match (a.split_last(), b.split_last()) {
+        (Some((a_last, a_rest)), Some((b_last, b_rest))) => a_last.0 == b_last.0 && a_rest == b_rest,
+        (a, b) => a == b,
+    };
+    while let Some(at) = terms.iter().position(|other| terms.len() >= MAX_FACTORS || joins(&other.guard, &term.guard)) {
+        term = sum(graph, forward, terms.remove(at), term);
+    }
+    terms.push(term);
+}
+
 /// `a + b`. Nodes from `forward` on belong to the backward pass.
 pub fn sum(graph: &mut Graph, forward: usize, a: Guarded, b: Guarded) -> Guarded {
     let (mut guard, only_a): (Vec<_>, Vec<_>) = a.guard.iter().partition(|test| b.guard.contains(test));
@@ -76,7 +89,9 @@ fn factored_sum(graph: &mut Graph, forward: usize, a: Value, b: Value) -> Value 
         .into_iter()
         .partition(|factor| only_b.iter().position(|other| other == factor).map(|at| only_b.remove(at)).is_some());
     if shared.is_empty() {
-        return graph.apply(Op::Add, &[a, b]);
+        // The graph turns `b + -a` into a difference.
+        let operands = if graph.applied::<1>(Op::Neg, a).is_some() { [b, a] } else { [a, b] };
+        return graph.apply(Op::Add, &operands);
     }
     let rest = [combine(graph, Op::Mul, &only_a), combine(graph, Op::Mul, &only_b)];
     shared.push(graph.apply(Op::Add, &rest));

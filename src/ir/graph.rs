@@ -144,6 +144,15 @@ impl Graph {
                 let decides = (fixed != 0.0) == (op == Op::Or);
                 if decides { Some(self.constant(f64::from(op == Op::Or))) } else { self.is_test(a).then_some(a) }
             }
+            (Op::And, &[above, below], _) => {
+                // Between two bounds, an infinite one excludes only NaN, which the other excludes too.
+                let ([a, low], [b, high]) = (self.applied(Op::AtLeast, above)?, self.applied(Op::AtMost, below)?);
+                match (self.as_constant(low), self.as_constant(high)) {
+                    (Some(f64::NEG_INFINITY), _) if a == b => Some(below),
+                    (_, Some(f64::INFINITY)) if a == b => Some(above),
+                    _ => None,
+                }
+            }
             (Op::Less, _, [_, Some(f64::NEG_INFINITY), _]) | (Op::Greater, _, [_, Some(f64::INFINITY), _]) => {
                 Some(self.constant(0.0))
             }

@@ -9,6 +9,7 @@ mod graph;
 pub mod listing;
 mod lower;
 mod op;
+mod pairs;
 mod print;
 
 pub use axes::{Across, Along, Axes, Level};

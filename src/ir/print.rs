@@ -1,10 +1,10 @@
 //! Prints a formula as `.gt` text that parses back to the same formula.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 
 use super::listing::{Dialect, Names, Text, list, shortest};
-use super::{Formula, Input, Node, Op, Output};
+use super::{Binds, Formula, Graph, Input, Node, Op, Output, Value, pairs};
 
 /// A signature longer than this has an input on each line.
 const MAX_WIDTH: usize = 116;
@@ -61,49 +61,93 @@ impl fmt::Display for Formula {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut names = self.names();
         let infinity = if names.fresh("inf") == "inf" { "inf" } else { "1e999" };
-        let cols_is_hidden = names.fresh("cols") != "cols";
+        let cols = if names.fresh("cols") == "cols" { "cols" } else { "columns()" };
         let mut language = Language { names, infinity };
 
-        let mut splits = Vec::new();
-        let mut leaves = HashMap::new();
-        for ((index, input), read) in self.inputs.iter().enumerate().zip(self.reads()) {
-            if input.axes.halves() == 2 && (read || index > 0) {
-                let halves = [0, 1].map(|half| language.variable(&format!("{}_{half}", input.name)));
-                splits.push(format!("{} = {}", halves.join(", "), input.name));
-                leaves.extend(halves.into_iter().enumerate().map(|(half, name)| (Node::Input { index, half }, name)));
-            } else {
-                leaves.insert(Node::Input { index, half: 0 }, input.name.clone());
-                // An input that was folded away must still be mentioned.
-                if !read && index > 0 {
-                    splits.push(format!("{} = {}", language.variable("unused"), input.name));
+        let (mut graph, reached) = (self.graph.clone(), self.graph.reachable(&self.roots()));
+        let leaf = |value: Value| match self.graph[value] {
+            Node::Input { index, .. } => Some(Text::atom(&self.inputs[index].name)),
+            Node::Cols => Some(Text::atom(cols)),
+            _ => self.graph.as_constant(value).map(|number| language.constant(number)),
+        };
+        let mut known: HashMap<_, _> = reached.iter().filter_map(|&value| Some((value, leaf(value)?))).collect();
+        let pairs = pairs::find(self, &reached, &known);
+
+        // An output that repeats a pair or an earlier output says so. The others are written out.
+        let mut wholes: HashMap<_, _> =
+            pairs.iter().filter_map(|pair| Some((vec![pair.halves[0]?, pair.halves[1]?], pair.code.clone()))).collect();
+        let (mut roots, mut repeats) = (Vec::new(), Vec::new());
+        for output in &self.outputs {
+            repeats.push(wholes.get(&output.values).cloned());
+            if !wholes.contains_key(&output.values) {
+                // Each half counts as used twice, which gives it a line of its own.
+                roots.extend(output.values.repeat(output.values.len()));
+                if output.reduction.is_none() && !output.values.iter().any(|value| known.contains_key(value)) {
+                    wholes.insert(output.values.clone(), output.name.clone());
+                }
+            }
+            if let [first, second] = output.values[..] {
+                for (half, value) in [first, second].into_iter().enumerate().filter(|(_, v)| !known.contains_key(v)) {
+                    graph.suggest_name(value, &format!("{}_{half}", output.name));
                 }
             }
         }
-        leaves.insert(Node::Cols, if cols_is_hidden { "columns()" } else { "cols" }.to_owned());
-        let (roots, graph) = (self.roots(), &self.graph);
-        let reached = graph.reachable(&roots);
-        let mut known = reached.iter().filter_map(|&v| Some((v, Text::atom(leaves.get(&graph[v])?)))).collect();
-        let lines = list(graph, &roots, &mut known, &mut language);
 
-        if cols_is_hidden && reached.iter().any(|&value| graph[value] == Node::Cols) {
+        let halves: HashSet<_> = pairs.iter().flat_map(|pair| pair.halves).flatten().collect();
+        let needed = graph.reachable_until(&roots, |value| halves.contains(&value));
+        let (is_needed, mut bindings) = (HashSet::<_>::from_iter(needed.iter().copied()), Vec::new());
+        for pair in pairs.iter().filter(|pair| pair.halves.iter().flatten().any(|half| is_needed.contains(half))) {
+            let names = [0, 1].map(|half| {
+                let named = pair.halves[half].and_then(|value| graph.name(value));
+                language.variable(named.unwrap_or(&format!("{}_{half}", pair.stem)))
+            });
+            bindings.push(format!("{} = {}", names.join(", "), pair.code));
+            known.extend(pair.halves.into_iter().zip(names).filter_map(|(v, name)| Some((v?, Text::atom(name)))));
+        }
+        // An input that was folded away must still be mentioned.
+        for (input, _) in self.inputs.iter().zip(self.reads()).skip(1).filter(|(_, read)| !read) {
+            bindings.push(format!("{} = {}", language.variable("unused"), input.name));
+        }
+        name_shared_calls(&mut graph, &needed, &known);
+        let lines = list(&graph, &roots, &mut known, &mut language);
+        bindings.extend(lines.iter().map(|line| format!("{} = {}", line.name, line.text.code)));
+
+        if cols != "cols" && reached.iter().any(|&value| graph[value] == Node::Cols) {
             writeln!(f, "fn columns() = cols\n")?;
         }
         match format!("epilogue {}({}) {{", self.name, joined(&self.inputs, ", ")) {
             line if line.len() <= MAX_WIDTH => writeln!(f, "{line}")?,
             _ => writeln!(f, "epilogue {}(\n    {},\n) {{", self.name, joined(&self.inputs, ",\n    "))?,
         }
-        for binding in splits.into_iter().chain(lines.iter().map(|line| format!("{} = {}", line.name, line.text.code)))
-        {
+        for binding in bindings {
             writeln!(f, "    let {binding}")?;
         }
-        for output in &self.outputs {
-            let halves: Vec<_> = output.values.iter().map(|value| &known[value].code).collect();
-            let value = if let [single] = halves[..] { single.clone() } else { format!("({})", joined(&halves, ", ")) };
+        for (output, repeat) in self.outputs.iter().zip(repeats) {
+            let value = repeat.unwrap_or_else(|| match output.values[..] {
+                [first, second] => format!("({}, {})", known[&first].code, known[&second].code),
+                _ => known[&output.values[0]].code.clone(),
+            });
             match output.reduction {
                 Some(reduction) => writeln!(f, "    out {output} = {reduction}({value})")?,
                 None => writeln!(f, "    out {output} = {value}")?,
             }
         }
         writeln!(f, "}}")
+    }
+}
+
+/// Calls a `sigmoid(gate)` that needs a line anyway `sigmoid_gate`, and so on.
+fn name_shared_calls(graph: &mut Graph, needed: &[Value], known: &HashMap<Value, Text>) {
+    let mut seen = HashSet::new();
+    let operands = needed.iter().filter(|value| !known.contains_key(value)).flat_map(|&value| graph.operands(value));
+    let shared = operands.filter(|&&operand| !seen.insert(operand));
+    let named = shared.filter_map(|&value| {
+        let Node::Apply(op, operands) = &graph[value] else { return None };
+        let &[operand] = &operands[..] else { return None };
+        let name = known.get(&operand).map(|text| text.code.as_str()).or(graph.name(operand))?;
+        (op.binds() == Binds::Atom && !name.contains('(')).then(|| (value, format!("{}_{name}", op.spelling())))
+    });
+    for (value, name) in named.collect::<Vec<_>>() {
+        graph.suggest_name(value, &name);
     }
 }

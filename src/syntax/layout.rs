@@ -23,17 +23,18 @@ pub fn decode(bytes: &[u8]) -> Option<String> {
 pub fn flatten(report: &mut Report) -> Option<String> {
     let mut flat = String::with_capacity(report.text().len());
     let mut depth = 0usize;
-    let mut too_deep = None;
+    let (mut too_deep, mut was_continued) = (None, false);
     for line in report.text().split('\n') {
         // A bracket that was left open ends here, so that it spoils one statement and not the whole file.
         if starts_statement(line) {
             depth = 0;
         }
-        if depth > 0 {
+        // A backslash is a mistake, but reading on as it asks keeps it to one.
+        if depth > 0 || was_continued && !starts_statement(line) {
             flat.pop();
             flat.push(' ');
         }
-        let end = flat.len() + line.len();
+        let (start, end) = (flat.len(), flat.len() + line.len());
         for c in line.chars().take_while(|&c| c != '#') {
             match c {
                 '(' | '[' => depth += 1,
@@ -50,6 +51,7 @@ pub fn flatten(report: &mut Report) -> Option<String> {
                 flat.push(c);
             }
         }
+        was_continued = flat[start..].trim_end().ends_with('\\');
         flat.extend(std::iter::repeat_n(' ', end - flat.len()));
         flat.push('\n');
     }

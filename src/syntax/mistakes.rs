@@ -64,6 +64,13 @@ pub fn describe(text: &str, start: usize, error: &pest::error::Error<Rule>, repo
     let wanted = wanted(expected, at);
     if let Some((spelling, fix)) = slip {
         error(at, spelling.len(), format!("`{spelling}` is not part of the language"), fix);
+    } else if found == "\u{1b}" {
+        error(
+            at,
+            1,
+            "a terminal's colour code is not part of the language".to_owned(),
+            "save the text without colours",
+        );
     } else if let Some(open) = unclosed(text).filter(|_| matches!(found, "" | "{")) {
         error(open, 1, format!("this `{}` is never closed", &text[open..=open]), "");
     } else if found.is_empty() {
@@ -82,6 +89,7 @@ fn fix(found: &str, at: usize, after: &str, expected: &[Rule]) -> String {
                 format!("`{found}` is a keyword, and cannot be a name")
             }
             "let" | "out" => "put each statement on its own line, or end it with `;`".to_owned(),
+            _ if expected.contains(&Rule::times) => "write a line like `tile 128 x 128` or `claim dynamic`".to_owned(),
             "=" if expected.contains(&Rule::infix) => "to compare, write `==`".to_owned(),
             "[" if expected.contains(&Rule::infix) => "use a name without its axes".to_owned(),
             _ if expected.contains(&Rule::infix) && found.starts_with(|c| is_letter(c) || c == '(') => {
