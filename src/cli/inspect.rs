@@ -14,7 +14,8 @@ pub fn check(source: &Source) -> Result<()> {
 }
 
 pub fn grad(source: &Source) -> Result<()> {
-    console::print(&job::pick(source)?.grad()?.to_string())
+    // Without the `schedule` blocks: alone the backward is an `fc1`, and those lines were written for the forward.
+    console::print(&job::pick(source)?.grad()?.formula().to_string())
 }
 
 pub fn emit(shared: &Shared) -> Result<()> {
@@ -51,6 +52,6 @@ pub fn compile(shared: &Shared, output: Option<&Path>) -> Result<()> {
 /// Sizes do not reach a kernel's text, so any will do that the pairs divide.
 fn plan(shared: &Shared) -> Result<Plan> {
     let block = if let Pairs::Interleave(block) = shared.pairs { block.get() } else { 1 };
-    let widths = Widths { k: 64, n: block.saturating_mul(2) };
+    let widths = Widths { k: 64, n: 2 * block.min(1 << 29) };
     Plan::new(&Job::new(shared)?.outline(Extents { groups: 1, rows: 64, widths })?)
 }

@@ -63,7 +63,7 @@ pub fn call<'a>(job: &Job, path: &Path, bytes: &'a [u8]) -> Result<Call<Bytes<'a
         let absent =
             job.open_inputs().map(|input| input.name.as_str()).filter(|name| !file.all.iter().any(|key| key == name));
         let hint = nearest(name, absent).map(|near| format!("; did you mean `{near}`?")).unwrap_or_default();
-        console::complain(&format!("warning: the tensor `{name}` in {} is not read{hint}", path.display()));
+        console::complain(&format!("warning: {}: the tensor `{name}` is not read{hint}", path.display()));
     }
 
     let retyped = |operand: Tensor<Bytes<'a>>| match job.shared.dtype.filter(|&dtype| dtype != operand.dtype) {
@@ -73,11 +73,27 @@ pub fn call<'a>(job: &Job, path: &Path, bytes: &'a [u8]) -> Result<Call<Bytes<'a
         }),
         None => Ok(operand),
     };
-    let mut call = job.call(retyped(x?)?, retyped(factor?)?, offs?);
+    let (x, factor) = (retyped(x?)?, retyped(factor?)?);
+    check_depth(job, &x.shape, &factor.shape)?;
+    let mut call = job.call(x, factor, offs?);
     for (name, tensor) in inputs {
         call = call.input(name, tensor?);
     }
     call.outputs().map(|_| call)
+}
+
+/// The library checks this too, but cannot speak of how the file stores `w`, nor of `--weights`.
+fn check_depth(job: &Job, x: &[usize], w: &[usize]) -> Result<()> {
+    let (&[_, k], &[_, outer, inner], false) = (x, w, job.is_wgrad()) else { return Ok(()) };
+    let (depth, other, expected, fix) = match job.is_transposed() {
+        true => (outer, inner, format!("[groups, {k}, n]"), "; for [groups, n, k], pass `--weights k`"),
+        false => (inner, outer, format!("[groups, n, {k}]"), "; for [groups, k, n], pass `--weights n`"),
+    };
+    if depth != k {
+        let fix = if other == k { fix } else { "" };
+        refuse!(Argument, "`w` has shape {w:?}; expected {expected}, as `x` is {x:?}{fix}");
+    }
+    Ok(())
 }
 
 pub fn write(path: &Path, outputs: &[(String, Tensor)]) -> Result<()> {

@@ -1,0 +1,116 @@
+//! What must hold between a text, its schedule and its CUDA. None of it needs NVRTC.
+
+mod support;
+
+use grouptile::{Call, DType, Epilogue, Itinerary, Kernel, Plan, Tensor};
+use proptest::prelude::*;
+use proptest::sample::select;
+use support::programs::{program, seeded};
+
+/// Every loop nest, with and without a band at each place where one may stand.
+fn orders() -> Vec<String> {
+    let nests = ["group col row", "group row col", "col group row", "col row group", "row group col", "row col group"];
+    let mut orders = Vec::new();
+    for nest in nests.map(|nest| nest.split(' ').collect::<Vec<_>>()) {
+        orders.push(nest.join(", "));
+        for at in 0..=nest.iter().position(|&level| level == "row").unwrap() {
+            orders.extend(["band 2", "band auto"].map(|band| [&nest[..at], &[band], &nest[at..]].concat().join(", ")));
+        }
+    }
+    orders
+}
+
+/// Any of the lines but `order`.
+fn lines() -> impl Strategy<Value = String> {
+    let choices: [&[&str]; 9] = [
+        &["", "tile 32 x 128", "tile 100 x 128", "tile 128 x 128", "tile 64 x 256"],
+        &["", "heights fixed", "heights fitted"],
+        &["", "cluster 1", "cluster 2"],
+        &["", "stages 3", "stages auto"],
+        &["", "buffers 2"],
+        &["", "mix on", "mix off"],
+        &["", "claim static", "claim dynamic"],
+        &["", "spare 5"],
+        &["", "reduce atomic", "reduce slots"],
+    ];
+    choices.map(select).prop_map(|lines| lines.join("\n"))
+}
+
+fn call(kernel: Kernel, schedule: &str, sizes: &[usize], n: usize) -> Call<()> {
+    let (swiglu, rows) = (Epilogue::built_in().remove(0), sizes.iter().sum());
+    let operand = || Tensor::new((), DType::Bf16, &[rows, n]);
+    let mut call = match kernel {
+        Kernel::Dw1 | Kernel::Dw2 => Call::wgrad(operand(), operand(), Tensor::new((), DType::I32, &[sizes.len()])),
+        _ => support::outline(&swiglu.for_kernel(kernel).unwrap(), sizes.len(), rows, n),
+    };
+    call.options.kernel = Some(kernel);
+    call.options.schedule = Some(swiglu.parse_schedule(schedule).unwrap().into());
+    call
+}
+
+fn cuda(text: &str, origin: &str) -> String {
+    Plan::new(&support::outline(&Epilogue::parse_all(text, origin).unwrap()[0], 2, 8, 8)).unwrap().emit()
+}
+
+proptest! {
+    #![proptest_config(seeded(24))]
+
+    #[test]
+    fn under_every_order_each_tile_comes_once(
+        kernel in select(Kernel::ALL),
+        lines in lines(),
+        sizes in prop::collection::vec(prop_oneof![Just(0), 1..20usize, 20..700usize], 1..8),
+        n in (1..400usize).prop_map(|cols| 2 * cols),
+        sms in 8..140u32,
+    ) {
+        let ends: Vec<usize> = (1..=sizes.len()).map(|count| sizes[..count].iter().sum()).collect();
+        for order in orders() {
+            let call = call(kernel, &format!("{lines}\norder {order}"), &sizes, n);
+            let mut tiles = Itinerary::new(&call, &ends, sms).unwrap().tiles;
+            tiles.sort_by_key(|tile| (tile.group, tile.rows.start, tile.cols.start));
+            // Sorted, they must lie edge to edge.
+            let mut tiles = tiles.into_iter().peekable();
+            for (group, (&size, &end)) in sizes.iter().zip(&ends).enumerate() {
+                let (mut top, bottom) = if matches!(kernel, Kernel::Dw1 | Kernel::Dw2) { (0, n) } else { (end - size, end) };
+                while top < bottom {
+                    let (rows, mut left) = (top..tiles.peek().unwrap().rows.end, 0);
+                    while left < n {
+                        let tile = tiles.next().unwrap();
+                        prop_assert_eq!((tile.group, &tile.rows, tile.cols.start), (group, &rows, left), "{}", order);
+                        left = tile.cols.end;
+                    }
+                    prop_assert!(left == n && top < rows.end && rows.end <= bottom, "{order}");
+                    top = rows.end;
+                }
+            }
+            prop_assert_eq!(tiles.next(), None, "{}", order);
+        }
+    }
+
+    #[test]
+    fn the_planned_schedule_gives_the_same_kernel(kernel in select(Kernel::ALL), lines in lines(), order in prop::option::of(select(orders()))) {
+        let asked = call(kernel, &format!("{lines}\n{}", order.map_or(String::new(), |order| format!("order {order}"))), &[5, 300], 512);
+        let planned = Itinerary::new(&asked, &[5, 305], 132).unwrap();
+        let pasted = call(kernel, &format!("schedule swiglu.{kernel} {{\n{}}}", planned.lines), &[5, 300], 512);
+        prop_assert!(Plan::new(&pasted).unwrap().emit() == Plan::new(&asked).unwrap().emit());
+        prop_assert_eq!(Itinerary::new(&pasted, &[5, 305], 132).unwrap(), planned);
+    }
+
+    #[test]
+    fn layout_and_comments_do_not_reach_the_cuda(text in program()) {
+        let commented = text.replace('(', "(\n").replace('\n', " # { naïve ( // \n\n");
+        let respaced = format!("\u{feff}{}", text.replace(", ", "\t,").replace(" = ", "=").replace('\n', " ;\r\n"));
+        let expected = cuda(&text, "a.gt");
+        prop_assert!(cuda(&commented, "elsewhere/b.gt") == expected);
+        prop_assert!(cuda(&respaced, "c.gt") == expected);
+    }
+}
+
+#[test]
+fn sizes_do_not_reach_the_cuda() {
+    for epilogue in support::shipped() {
+        let [small, large] = [(1, 0, 2), (64, 100_000, 4096)]
+            .map(|(groups, rows, n)| Plan::new(&support::outline(&epilogue, groups, rows, n)).unwrap().emit());
+        assert!(small == large, "{epilogue:?}");
+    }
+}

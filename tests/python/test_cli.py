@@ -1,0 +1,116 @@
+"""`python -m grouptile`, on files that PyTorch writes and reads."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from activations import EXAMPLES
+
+SIZES, ROWS, K, N = [5, 0, 130], 140, 40, 48
+RAGGED = ["--groups", "5", "--rows", "333", "--k", "136", "--n", "200"]
+
+
+def grouptile(*arguments, status=0):
+    done = subprocess.run([sys.executable, "-m", "grouptile", *map(str, arguments)], capture_output=True, text=True)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def problem(dtype):
+    """Small whole numbers over a power of two, so that the product is exact."""
+    generator = torch.Generator().manual_seed(0)
+
+    def drawn(*shape):
+        return torch.randint(-8, 9, shape, generator=generator) / 16
+
+    return {
+        "x": drawn(ROWS, K).to(dtype),
+        "w": drawn(len(SIZES), N, K).to(dtype),
+        "offs": torch.tensor(SIZES).cumsum(0),
+        "bias": drawn(len(SIZES), N).to(dtype),
+        "prob": drawn(ROWS),
+    }
+
+
+def swiglu(x, w, offs, bias, prob):
+    owner = torch.repeat_interleave(torch.tensor(SIZES))
+    rows = int(offs[-1])
+    gate, up = (torch.einsum("rk,rnk->rn", x[:rows].double(), w[owner].double()) + bias[owner]).chunk(2, dim=1)
+    h = prob[:rows, None] * torch.nn.functional.silu(gate) * up
+    return torch.cat([h, h.new_zeros(ROWS - rows, N // 2)])
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(tensors, *options, status=0):
+        save_file(tensors, tmp_path / "in.safetensors", metadata={"format": "pt"})
+        files = ["--inputs", tmp_path / "in.safetensors", "--outputs", tmp_path / "out.safetensors"]
+        done = grouptile("run", EXAMPLES / "swiglu.gt", *files, *options, status=status)
+        assert (tmp_path / "out.safetensors").exists() == (status == 0)
+        return done, load_file(tmp_path / "out.safetensors") if status == 0 else None
+
+    return run
+
+
+@pytest.mark.parametrize(("dtype", "weights"), [(torch.bfloat16, "k"), (torch.float16, "n")])
+def test_a_file_from_pytorch_gives_what_pytorch_does(dtype, weights, device, run):
+    tensors = problem(dtype)
+    stored = tensors["w"].mT.contiguous() if weights == "n" else tensors["w"]
+    done, outputs = run(tensors | {"w": stored}, "--device", device, "--weights", weights)
+    assert f"ran on the {'GPU' if device == 'cuda' else 'CPU'}" in done.stdout
+    assert done.stderr == ""
+    assert list(outputs) == ["h"]
+    assert outputs["h"].dtype == dtype
+    torch.testing.assert_close(outputs["h"].double(), swiglu(**tensors), rtol=torch.finfo(dtype).eps, atol=1e-6)
+
+
+def test_a_misspelt_tensor_is_warned_of(run):
+    tensors = problem(torch.float32)
+    tensors["probs"] = tensors.pop("prob")
+    done, _ = run(tensors)
+    assert "the tensor `probs` is not read; did you mean `prob`?" in done.stderr
+    assert "on the CPU, because the operands are f32" in done.stdout
+
+
+def test_sizes_in_place_of_offsets_are_refused(device, run):
+    done, _ = run(problem(torch.bfloat16) | {"offs": torch.tensor(SIZES)}, "--device", device, status=1)
+    assert "`offs` decreases from 5 to 0 at index 1" in done.stderr
+
+
+def test_the_exit_status_reaches_the_shell():
+    assert grouptile("check", "swiglu").stdout.startswith("swiglu(")
+    assert "missing.gt" in grouptile("check", "missing.gt", status=1).stderr
+    assert "Usage: grouptile check" in grouptile("check", status=2).stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "options",
+    [
+        *(["swiglu", "--kernel", kernel] for kernel in ["fc1", "fc2", "dact", "dx", "dw1"]),
+        ["clamped_swiglu", "--pairs", "interleave:1", "--dtype", "f16", "--set", "limit=0.5"],
+        ["srelu", "--kernel", "dact", "--schedule", "reduce atomic"],
+        [EXAMPLES / "statistics.gt"],
+    ],
+    ids=lambda options: " ".join(getattr(option, "name", option) for option in options),
+)
+def test_the_gpu_agrees_with_the_reference_on_random_data(options):
+    printed = grouptile("run", *options, *RAGGED).stdout
+    assert "ran on the GPU" in printed
+    assert "error against the CPU reference" in printed
+
+
+@pytest.mark.gpu
+def test_a_gpu_without_nvrtc_is_an_error_and_not_a_reason_for_the_cpu(monkeypatch):
+    monkeypatch.setenv("GROUPTILE_NVRTC", "missing.so")
+    done = grouptile("run", "swiglu", status=1)
+    assert "missing.so" in done.stderr
+    assert done.stdout == ""
+
+
+@pytest.mark.gpu
+def test_a_trace_is_for_the_whole_card():
+    assert "--sms 4" in grouptile("schedule", "swiglu", "--sizes", "5", "--trace", "--sms", "4", status=1).stderr
