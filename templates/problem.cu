@@ -42,6 +42,6 @@ DEVICE void report_bad_offsets(const Problem& p) {
 
 // Where one half of a column lies, in a `2*col` tensor of `cols` columns.
 DEVICE u32 position(u32 cols, u32 col, u32 half) {
-  if constexpr (INTERLEAVE == 0) return half * cols + col;
-  else return (col / INTERLEAVE * 2 + half) * INTERLEAVE + col % INTERLEAVE;
+  constexpr u32 BLOCK = INTERLEAVE ? INTERLEAVE : 1;
+  return INTERLEAVE ? (col / BLOCK * 2 + half) * BLOCK + col % BLOCK : half * cols + col;
 }

@@ -6,7 +6,7 @@ mod pairs;
 
 pub(crate) use checked::{Checked, Sizes};
 pub(crate) use offsets::bad_offsets;
-pub use offsets::group_ends;
+pub(crate) use offsets::group_ends;
 pub use pairs::Pairs;
 
 use crate::{DType, Epilogue, Kernel, Result, Schedule, Tensor};

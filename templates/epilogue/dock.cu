@@ -48,7 +48,7 @@ DEVICE void carry(const Arguments& arguments, const Problem& p, const Tile& tile
   auto offer = [&](u32 index) {
     Barrier& ready = berth.dock.ready[(berth.parcels + index) % BUFFERS];
     arrive_expecting(ready, PARCEL * FETCHED_BYTES);
-    for_units(berth, tile, index, [&](auto... place) { Epilogue::fetch(arguments, place..., ready); });
+    for_units(berth, tile, index, [&](u32 buffer, u32 col, u32 row, u32 end) { Epilogue::fetch(arguments, buffer, col, row, end, ready); });
   };
 #pragma unroll 1
   for (u32 index = 0; index < min(count, BUFFERS); ++index)
@@ -59,7 +59,7 @@ DEVICE void carry(const Arguments& arguments, const Problem& p, const Tile& tile
     u32 parcel = berth.parcels + index;
     wait(berth.dock.done[parcel % BUFFERS], parcel / BUFFERS);
     if (elect()) {
-      for_units(berth, tile, index, [&](auto... place) { Epilogue::ship(arguments, place...); });
+      for_units(berth, tile, index, [&](u32 buffer, u32 col, u32 row, u32 end) { Epilogue::ship(arguments, buffer, col, row, end); });
       commit_stores();
       if (index + 1 > LAG && index + BUFFERS - LAG < count) wait_for_stores<LAG>(), offer(index + BUFFERS - LAG);
     }

@@ -36,7 +36,7 @@ template <class Op> DEVICE float meet(float first, float second, u32 bit) {
 }
 
 // The group that starts at row s has its slots from s / SUBTILE + group on, so no two groups share one.
-DEVICE u64 row_slot(const Site& site) { return (site.tile.row + site.top) / SUBTILE + site.tile.group; }
+DEVICE u64 row_slot(const Site& site) { return site.tile.row / SUBTILE + site.top / SUBTILE + site.tile.group; }
 DEVICE u64 col_set(const Site& site) { return site.tile.col / TILE_COLS * 4 + site.warp; }
 
 template <class Op, int COUNT>

@@ -47,25 +47,34 @@ DEVICE void multiply(Accumulators& acc, const Problem& p, const Ticket& t, u32 c
   using Panel = Descriptor<PANELS_TRANSPOSED>;
   using Rows = Descriptor<WGRAD>;
   u32 stage = t.stage, head = t.head, step = 0;
-  auto multiply_stage = [&](auto... slices) {
+  auto multiply_stage = [&](u32 slices) {
     if (head + stage_bytes(HEIGHT) > RING_BYTES) head = 0;
     u64 panel = Panel::at(SHARED.ring + head + consumer % PANELS * PANEL_BYTES);
     u64 rows = Rows::at(SHARED.ring + head + PANELS * PANEL_BYTES);
     wait(SHARED.full[stage % STAGES], stage / STAGES);
     begin_wgmmas();
-    ((wgmma<HEIGHT>(acc[0], panel + slices * Panel::SLICE, rows + slices * Rows::SLICE, step | slices),
-      wgmma<HEIGHT>(acc[1], panel + slices * Panel::SLICE + PANEL_BYTES / 2 / 16, rows + slices * Rows::SLICE, step | slices)), ...);
+#pragma unroll
+    for (u32 slice = 0; slice < slices; ++slice, panel += Panel::SLICE, rows += Rows::SLICE) {
+      wgmma<HEIGHT>(acc[0], panel, rows, slice || step);
+      wgmma<HEIGHT>(acc[1], panel + PANEL_BYTES / 2 / 16, rows, slice || step);
+    }
     commit_wgmmas(), wait_for_wgmmas<1>();
     if (step) release(stage - 1);
     ++step, ++stage, head += stage_bytes(HEIGHT);
   };
   // Groups are short beside k, so a weight gradient leaves out the slices of its last stage that are all zeros.
-  const u32 steps = t.steps(p), last = WGRAD ? ceil_div(t.depth(p) - (steps - 1) * DEPTH, 16) : 4;
+  const u32 steps = t.steps(p), last = ceil_div(t.depth(p) - (steps - 1) * DEPTH, 16);
+  if constexpr (WGRAD) {
 #pragma unroll 1
-  while (step < steps - (last < 4)) multiply_stage(0, 1, 2, 3);
-  if (last <= 1) multiply_stage(0);
-  else if (last == 2) multiply_stage(0, 1);
-  else if (last == 3) multiply_stage(0, 1, 2);
+    while (step < steps - (last < 4)) multiply_stage(4);
+    if (last <= 1) multiply_stage(1);
+    else if (last == 2) multiply_stage(2);
+    else if (last == 3) multiply_stage(3);
+  } else {
+#pragma unroll 1
+    do multiply_stage(4);
+    while (step < steps);
+  }
   give_turn(consumer ^ 1);
   wait_for_wgmmas<0>();
 #pragma unroll

@@ -140,7 +140,8 @@ def test_gradients_agree_with_finite_differences(seed):
 @pytest.mark.parametrize("seed", range(60))
 def test_printing_and_parsing_change_nothing(seed):
     formula = random_formula(random.Random(seed))
-    for epilogue in [formula.epilogue, formula.epilogue.grad()]:
+    renamed = gt.Epilogue(str(formula.epilogue).replace("acc", "product"))  # a problem calls its first input `acc`
+    for epilogue in [formula.epilogue, renamed.grad()]:
         reread = gt.Epilogue(str(epilogue))
         assert str(reread) == str(epilogue)
         results = [small_problem(Formula(each, None)).run(wanted=()) for each in (reread, epilogue)]

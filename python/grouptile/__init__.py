@@ -1,0 +1,49 @@
+"""Fused, deterministic grouped GEMMs for mixture-of-experts layers, generated from a few lines of text."""
+
+import os
+import sys
+
+from . import _native
+from ._epilogue import Bound, Epilogue
+from ._expert import expert_mlp
+from ._functional import apply, grouped_linear, grouped_wgrad, offsets
+from ._launch import Launched, record, synchronize
+from ._step import Step
+
+__version__ = _native.VERSION
+
+# NVRTC usually lies in a wheel beside PyTorch. This only notes where to look: the import loads nothing of CUDA's.
+_native.search_also([folder for folder in sys.path if isinstance(folder, str) and os.path.isabs(folder)])
+
+swiglu = Epilogue.built_in("swiglu")
+geglu = Epilogue.built_in("geglu")
+reglu = Epilogue.built_in("reglu")
+clamped_swiglu = Epilogue.built_in("clamped_swiglu")
+srelu = Epilogue.built_in("srelu")
+gelu = Epilogue.built_in("gelu")
+gelu_tanh = Epilogue.built_in("gelu_tanh")
+silu = Epilogue.built_in("silu")
+relu = Epilogue.built_in("relu")
+
+__all__ = [
+    "Bound",
+    "Epilogue",
+    "Launched",
+    "Step",
+    "apply",
+    "clamped_swiglu",
+    "expert_mlp",
+    "geglu",
+    "gelu",
+    "gelu_tanh",
+    "grouped_linear",
+    "grouped_wgrad",
+    "offsets",
+    "record",
+    "reglu",
+    "relu",
+    "silu",
+    "srelu",
+    "swiglu",
+    "synchronize",
+]

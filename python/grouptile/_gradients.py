@@ -1,0 +1,68 @@
+"""The pieces that every backward pass is made of."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._epilogue import LINEAR, Epilogue, Value
+from ._launch import Settings, launch
+
+
+def split(inputs: Mapping[str, Value]) -> tuple[dict[str, Tensor], dict[str, Value]]:
+    """The tensors, which autograd must see, and the rest."""
+    tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
+    return tensors, {name: value for name, value in inputs.items() if name not in tensors}
+
+
+def needs_autograd(*values: object) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(value, Tensor) and value.requires_grad for value in values)
+
+
+def begin_forward(ctx: Any, epilogue: Epilogue, outputs: Sequence[Tensor]) -> None:
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(*(out for out, flows in zip(outputs, epilogue._differentiable) if not flows))
+
+
+def begin_backward(operator: str) -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError(f"`grouptile.{operator}` has no second derivative, so `create_graph=True` cannot be used")
+
+
+def through_epilogue(
+    forward: Epilogue,
+    inputs: Mapping[str, Value],
+    gradients: Sequence[Tensor | None],
+    wanted: Mapping[str, torch.dtype],
+    offs: Tensor | None,
+    settings: Settings,
+) -> dict[str, Tensor]:
+    """The gradients of the `wanted` inputs of `forward`, in one pass. `inputs` holds the product if it is read."""
+    backward = forward._backward
+    arguments = backward.arguments(dict(inputs), gradients)
+    lead = backward.epilogue.inputs[0]
+    stored = arguments.pop(lead)
+    assert isinstance(stored, Tensor)
+    names = {name: output for name, output in zip(forward.inputs, backward.epilogue.outputs) if name in wanted}
+    dtypes = {output: wanted[name] for name, output in names.items()}
+    return dict(
+        zip(names, launch("apply", backward.epilogue, {lead: stored}, offs, arguments, settings, "dact", dtypes))
+    )
+
+
+def input_gradient(dc: Tensor, w: Tensor, offs: Tensor, settings: Settings) -> Tensor:
+    return launch("linear", LINEAR, {"dc": dc, "w": w.mT}, offs, {}, settings, "dx")[0]
+
+
+def is_transposed(w: Tensor) -> bool:
+    """Whether `n`, and not `k`, is the contiguous dimension of `[groups, n, k]`."""
+    return w.stride(1) == 1 and w.stride(2) != 1
+
+
+def weight_gradient(dy: Tensor, x: Tensor, offs: Tensor, transposed: bool, settings: Settings, kernel: str) -> Tensor:
+    if transposed:
+        return weight_gradient(x, dy, offs, False, settings, kernel).mT
+    return launch("wgrad", LINEAR, {"dy": dy, "x": x}, offs, {}, settings, kernel)[0]

@@ -1,0 +1,127 @@
+"""The six GEMMs of an expert MLP's training step, one at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from . import _gradients as gradients
+from ._epilogue import FC2, Bound, Epilogue, Value, bound
+from ._launch import Settings, launch
+
+
+@contextmanager
+def _calling(**names: str) -> Iterator[None]:
+    """Makes a GEMM's errors speak of its operands by the names that the user knows."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        message = str(error)
+        for ours, theirs in names.items():
+            message = message.replace(f"`{ours}`", f"`{theirs}`").replace(f"`{ours}.", f"`{theirs}.")
+        raise type(error)(message) from None
+
+
+class Step:
+    """The kernels behind `expert_mlp`, for those who write their own backward pass. Nothing here records autograd.
+
+    `offs` must be on the operands' device. The other arguments are those of `expert_mlp`.
+    """
+
+    def __init__(
+        self,
+        offs: Tensor,
+        act: Epilogue | Bound,
+        *,
+        prob: Tensor | None = None,
+        bias1: Tensor | None = None,
+        bias2: Tensor | None = None,
+        pairs: str = "halves",
+        deterministic: bool | None = None,
+        schedule: str | None = None,
+    ) -> None:
+        act = bound(act)
+        if prob is not None and "prob" in act.inputs:
+            raise ValueError("`prob` is passed and also bound in `act`, which would apply it twice; keep one")
+        self._offs, self._bias2, self._prob = offs, bias2, prob
+        self._settings = Settings.of(act.epilogue, pairs, deterministic, schedule)
+        self._expert = act.epilogue._expert
+        # The epilogue's own names come first, so ours may have a number after them.
+        self._ours = dict(zip(self._expert.inputs[-2:], ("bias1", "prob")))
+        self._inputs = act.inputs | {name: given for name, given in zip(self._ours, (bias1, prob)) if given is not None}
+
+    def fc1(self, x: Tensor, w1: Tensor, keep_product: bool = True) -> list[Tensor]:
+        """`prob * act(x @ w1.T + bias1)`, then any further outputs of `act`, then the product if it is kept."""
+        epilogue = self._expert._keeping_product if keep_product else self._expert
+        dtypes = dict.fromkeys(epilogue.outputs) | {epilogue.outputs[0]: x.dtype}
+        with _calling(w="w1", **self._ours):
+            return launch(
+                "linear", epilogue, {"x": x, "w": w1}, self._offs, self._inputs, self._settings, "fc1", dtypes
+            )
+
+    def fc2(self, h: Tensor, w2: Tensor) -> Tensor:
+        """`h @ w2.T + prob * bias2`."""
+        with _calling(w="w2", x="act(x @ w1.T)"):
+            return launch("linear", FC2, {"x": h, "w": w2}, self._offs, self._fc2_inputs(), self._settings, "fc2")[0]
+
+    def _fc2_inputs(self) -> dict[str, Value]:
+        given = {} if self._bias2 is None else {"bias2": self._bias2, "prob": self._prob}
+        return {name: value for name, value in given.items() if value is not None}
+
+    def dact(
+        self, dy: Tensor, w2: Tensor, product: Tensor, wanted: Collection[str], further: Sequence[Tensor | None] = ()
+    ) -> dict[str, Tensor]:
+        """`dy @ w2`, fused with the derivative of `fc1`'s epilogue. It returns what is `wanted`, by name:
+
+        `"dc"`, the product's gradient; `"h"`, the first output of `fc1`, computed again; `"dbias1"`, `"dprob"` and
+        `"dbias2"`; and `"act.NAME"`, the gradient of an input of `act`. `further` holds the gradients of the further
+        outputs of `act`. With `bias2`, its own gradient and its share of `dprob` take one more pass over `dy`.
+        """
+        backward, acc = self._expert._fused_backward, self._expert.inputs[0]
+        labels = ["dc", *(f"act.{name}" for name in self._expert.inputs[1:-2]), "dbias1", "dprob", "h"]
+        owners = [product, *(self._inputs.get(name) for name in self._expert.inputs[1:]), dy]
+        tensors = {label: owner for label, owner in zip(labels, owners) if isinstance(owner, Tensor)}
+        tensors |= {} if self._bias2 is None else {"dbias2": self._bias2}
+        for label in wanted:
+            if label not in tensors:
+                raise ValueError(f"`wanted` has `{label}`; expected some of {', '.join(tensors)}")
+        dtypes = {label: tensors[label].dtype for label in wanted}
+        shares = {"bias2": dtypes["dbias2"]} if "dbias2" in wanted else {}
+        if "dprob" in wanted and self._bias2 is not None:
+            shares["prob"] = dtypes["dprob"] = torch.promote_types(dy.dtype, torch.float32)
+
+        found = {}
+        if chosen := {label: name for label, name in zip(labels, backward.epilogue.outputs) if label in wanted}:
+            inputs = backward.arguments(self._inputs | {acc: product}, (None, *further))
+            outputs = {name: dtypes[label] for label, name in chosen.items()}
+            operands = {"dy": dy, "w2": w2.mT}
+            found = dict(
+                zip(
+                    chosen,
+                    launch("linear", backward.epilogue, operands, self._offs, inputs, self._settings, "dact", outputs),
+                )
+            )
+        if shares:
+            second = gradients.through_epilogue(FC2, self._fc2_inputs(), [dy], shares, self._offs, self._settings)
+            found |= {"dbias2": second["bias2"]} if "bias2" in second else {}
+            if "prob" in second:
+                found["dprob"] = found["dprob"].add_(second["prob"]).to(tensors["dprob"].dtype)
+        return {
+            label: gradient.view(tensors[label].shape) if "." in label else gradient
+            for label, gradient in found.items()
+        }
+
+    def dx(self, dc: Tensor, w1: Tensor) -> Tensor:
+        """`dc @ w1`."""
+        return gradients.input_gradient(dc, w1, self._offs, self._settings)
+
+    def dw1(self, dc: Tensor, x: Tensor, transposed: bool = False) -> Tensor:
+        """`dc.T @ x` for each group. It is `transposed` for weights whose `n` is contiguous."""
+        return gradients.weight_gradient(dc, x, self._offs, transposed, self._settings, "dw1")
+
+    def dw2(self, dy: Tensor, h: Tensor, transposed: bool = False) -> Tensor:
+        """`dy.T @ h` for each group."""
+        return gradients.weight_gradient(dy, h, self._offs, transposed, self._settings, "dw2")

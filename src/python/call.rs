@@ -1,0 +1,139 @@
+//! Calls on tensors that Python owns. They come as addresses, so the package's `_launch.py` is this module's only
+//! caller: it takes every address from a live tensor, and keeps that tensor until the call returns.
+#![allow(unsafe_code)]
+
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
+
+use super::program::{Program, Schedule};
+use crate::call::group_ends;
+use crate::error::refuse;
+use crate::gpu::{DevicePtr, Gpu, Launch, Stream};
+use crate::{Call, DType, Options, Result, Tensor, cpu};
+
+/// Address, type, shape and strides. The type is an index into [`DType::ALL`].
+type Described = (u64, usize, Vec<usize>, Vec<usize>);
+
+/// `pairs`, `deterministic`, PyTorch's own switch, `schedule`, and whose block of it applies.
+type Settings<'py> = (PyBackedStr, Option<bool>, bool, Option<Bound<'py, Schedule>>, PyBackedStr);
+
+fn tensor((address, dtype, shape, strides): Described) -> Tensor<DevicePtr> {
+    Tensor { data: DevicePtr(address), dtype: DType::ALL[dtype], shape, strides }
+}
+
+/// # Safety
+/// The tensor must describe host memory that outlives `'a`.
+unsafe fn on_host<'a>(tensor: &Tensor<DevicePtr>) -> Tensor<&'a [u8]> {
+    tensor.with_data(match tensor.span() {
+        0 => &[][..],
+        // SAFETY: the caller vouches for the memory.
+        bytes => unsafe { std::slice::from_raw_parts(tensor.data.0 as *const u8, bytes) },
+    })
+}
+
+enum Work {
+    Cpu(Call<DevicePtr>),
+    Gpu(Launch),
+}
+
+/// A checked call that waits for its outputs' memory.
+#[pyclass(frozen, module = "grouptile._native")]
+pub struct Prepared {
+    work: Work,
+    /// Each one's shape and type.
+    #[pyo3(get)]
+    outputs: Vec<(Vec<usize>, usize)>,
+    #[pyo3(get)]
+    workspace: usize,
+}
+
+/// `form` is `linear`, `wgrad` or `apply`; `device` is a CUDA ordinal, or `None` for the CPU.
+#[pyfunction]
+#[allow(clippy::too_many_arguments)]
+pub fn prepare(
+    py: Python,
+    form: &str,
+    program: &Program,
+    operands: (Described, Option<Described>, Option<Described>),
+    tensors: Vec<(PyBackedStr, Described)>,
+    numbers: Vec<(PyBackedStr, f64)>,
+    wanted: Vec<(PyBackedStr, Option<usize>)>,
+    settings: Settings,
+    device: Option<usize>,
+) -> Result<Prepared> {
+    let mut call = match (form, tensor(operands.0), operands.1.map(tensor), operands.2.map(tensor)) {
+        ("linear", x, Some(w), Some(offs)) => Call::linear(&program.0, x, w, offs),
+        ("wgrad", dy, Some(x), Some(offs)) => Call::wgrad(dy, x, offs),
+        ("apply", stored, None, offs) => Call::apply(&program.0, stored, offs),
+        _ => refuse!(Type, "an operand or `offs` is None; expected a tensor"),
+    };
+    call = tensors.into_iter().fold(call, |call, (name, described)| call.input(&name, tensor(described)));
+    call = numbers.into_iter().fold(call, |call, (name, number)| call.number(&name, number));
+    call = wanted.into_iter().fold(call, |call, (name, dtype)| call.output(&name, dtype.map(|at| DType::ALL[at])));
+    let (pairs, deterministic, framework_deterministic, schedule, kernel) = settings;
+    call.options = Options {
+        pairs: pairs.parse()?,
+        deterministic,
+        framework_deterministic,
+        schedule: schedule.map(|schedule| schedule.get().0.clone()),
+        kernel: Some(kernel.parse()?),
+        trace: false,
+    };
+
+    let describe = |outputs: &[(String, Tensor<()>)]| {
+        outputs.iter().map(|(_, output)| (output.shape.clone(), output.dtype as usize)).collect()
+    };
+    Ok(match device {
+        None => Prepared { outputs: describe(&call.outputs()?), workspace: 0, work: Work::Cpu(call) },
+        Some(ordinal) => {
+            let launch = py.detach(|| Gpu::open(ordinal)?.prepare(&call))?;
+            Prepared {
+                outputs: describe(launch.outputs()),
+                workspace: launch.workspace_bytes(),
+                work: Work::Gpu(launch),
+            }
+        }
+    })
+}
+
+#[pymethods]
+impl Prepared {
+    /// Each kernel's name, kind, key and way to reduce.
+    #[getter]
+    fn kernels(&self) -> Vec<(&str, &str, String, Option<&str>)> {
+        let Work::Gpu(launch) = &self.work else { return Vec::new() };
+        launch.kernels().map(|k| (k.name.as_str(), k.kind, k.key.to_string(), k.reduce.map(|r| r.word()))).collect()
+    }
+
+    fn run(&self, py: Python, outputs: Vec<u64>, workspace: u64, stream: usize) -> Result<()> {
+        py.detach(|| match &self.work {
+            Work::Gpu(launch) => {
+                let outputs: Vec<_> = outputs.into_iter().map(DevicePtr).collect();
+                // SAFETY: the memory is that of live tensors, which PyTorch's allocator reuses only in stream order.
+                unsafe { launch.run(&outputs, DevicePtr(workspace), Stream(stream)) }
+            }
+            Work::Cpu(call) => {
+                // SAFETY: the memory is that of live tensors.
+                let results = cpu::run(&call.try_map(|_, tensor| Ok(unsafe { on_host(tensor) }))?)?;
+                for ((_, result), to) in results.iter().zip(outputs).filter(|((_, result), _)| !result.data.is_empty())
+                {
+                    // SAFETY: `to` is a contiguous tensor of this shape and type, and the inputs are no longer borrowed.
+                    unsafe { std::ptr::copy_nonoverlapping(result.data.as_ptr(), to as *mut u8, result.data.len()) };
+                }
+                Ok(())
+            }
+        })
+    }
+}
+
+/// Checks offsets that lie on the CPU.
+#[pyfunction]
+pub fn check_offsets(offs: Described, rows: usize) -> Result<()> {
+    // SAFETY: the memory is that of a live tensor.
+    group_ends(&unsafe { on_host(&tensor(offs)) }, rows).map(drop)
+}
+
+#[pyfunction]
+pub fn synchronize(py: Python, device: usize) -> Result<()> {
+    py.detach(|| Gpu::open(device)?.synchronize())
+}

@@ -1,0 +1,48 @@
+//! `grouptile._native`: what the Python package needs from Rust. `python/grouptile/_native.pyi` declares it.
+
+mod call;
+mod program;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use pyo3::exceptions::{PyOSError, PyRuntimeError, PyTypeError, PyValueError};
+use pyo3::prelude::*;
+
+use crate::Error;
+
+impl From<Error> for PyErr {
+    fn from(error: Error) -> Self {
+        match error {
+            // On a line of its own, so that the carets line up in a traceback.
+            Error::Source(report) => PyValueError::new_err(format!("\n{report}")),
+            Error::Argument(message) | Error::Plan(message) => PyValueError::new_err(message),
+            Error::Type(message) => PyTypeError::new_err(message),
+            Error::Io(message) => PyOSError::new_err(message),
+            Error::Unavailable(message) | Error::Cuda(message) => PyRuntimeError::new_err(message),
+        }
+    }
+}
+
+#[pyfunction]
+fn main(py: Python, arguments: Vec<OsString>) -> u8 {
+    py.detach(|| crate::cli::main(arguments))
+}
+
+#[pyfunction]
+fn search_also(folders: Vec<PathBuf>) {
+    crate::jit::search_also(folders);
+}
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use super::call::{Prepared, check_offsets, prepare, synchronize};
+    #[pymodule_export]
+    use super::program::{Program, Schedule};
+    #[pymodule_export]
+    use super::{main, search_also};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}
