@@ -3,11 +3,12 @@
 import os
 import sys
 
-from . import _native
+from . import _native, nn
 from ._epilogue import Bound, Epilogue
 from ._expert import expert_mlp
 from ._functional import apply, grouped_linear, grouped_wgrad, offsets
 from ._launch import Launched, record, synchronize
+from ._moe import moe
 from ._step import Step
 
 __version__ = _native.VERSION
@@ -38,6 +39,8 @@ __all__ = [
     "gelu_tanh",
     "grouped_linear",
     "grouped_wgrad",
+    "moe",
+    "nn",
     "offsets",
     "record",
     "reglu",

@@ -15,6 +15,10 @@ from . import _native
 Value = Tensor | float
 
 
+def _axes(text: str) -> tuple[str, ...]:
+    return tuple(text.strip("[]").split(", ")) if text else ()
+
+
 class Epilogue:
     """What to compute from each element of a grouped product, written in the `.gt` language.
 
@@ -36,6 +40,8 @@ class Epilogue:
         self.inputs = tuple(name for name, _ in program.inputs)
         self.outputs = tuple(name for name, _, _ in program.outputs)
         self._differentiable = tuple(flows for _, _, flows in program.outputs)
+        self._input_axes = {name: _axes(axes) for name, axes in program.inputs}
+        self._output_axes = tuple(_axes(axes) for _, axes, _ in program.outputs)
 
     @classmethod
     def _of(cls, program: _native.Program) -> Epilogue:
