@@ -22,6 +22,7 @@ constexpr u32 MAX_ROWS = {{max_rows}};  // of a tile
 constexpr u32 PRODUCT_HALVES = {{product_halves}};
 constexpr u32 INTERLEAVE = {{interleave}};  // pairs lie in alternating blocks of so many, or with 0 as halves
 constexpr bool WOVEN = {{woven}};  // the two halves of a pair are neighbours along the weights' contiguous axis
+constexpr u32 LISTED = {{listed}};  // the most groups, if their matrices are not stacked
 constexpr u32 SHARED_BYTES = {{shared_bytes}};
 
 {{> ptx}}

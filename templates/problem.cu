@@ -12,6 +12,10 @@ struct Problem {
   u32 col_tiles;  // across the columns, each as wide as a whole cluster's share
   u32 col_sets;   // across the columns, each what one warp holds
   u32 band;       // row tiles in a band
+  u32 places[LISTED + 1];
+
+  // Where the group's matrix lies, along the group axis of its tensor map.
+  DEVICE u32 place(u32 group) const { return LISTED ? places[group] : group; }
 };
 
 // At most MAX_ROWS rows of one group, by the TILE_COLS columns from `col` on.

@@ -111,7 +111,7 @@ struct Walk {
     u32 band = EVEN_BANDS ? ceil_div(cuts.count, ceil_div(cuts.count, p.band)) : p.band;
     Cell cell = banded(cuts.count * cols.count - at.tiles_left, cuts.count, cols.count, band);
     u32 extent = extent_of(p, at.size), height = ceil_div(extent, cuts_of(p, at.size) * GRAIN) * GRAIN;
-    u32 top = (cuts.first + cell.cut) * height, first_row = WGRAD ? at.group * extent : at.start;
+    u32 top = (cuts.first + cell.cut) * height, first_row = WGRAD ? 0 : at.start;
     return { {at.group, (cols.first + cell.col) * CLUSTER_COLS, first_row + top, min(height, extent - top)}, at.start, at.size};
   }
 };

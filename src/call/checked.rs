@@ -41,6 +41,16 @@ impl<'a, D> Checked<'a, D> {
         checked.inputs = checked.bind_inputs()?;
         checked.outputs = checked.choose_outputs()?;
 
+        if let Some(places) = call.places.as_ref().filter(|places| places.len() != sizes.groups) {
+            refuse!(Argument, "{} matrices are listed; expected {}, one for each group", places.len(), sizes.groups);
+        }
+        if let (Some(_), Operands::Wgrad { .. }, [_, Some(Argument::Tensor(onto))], [Some(dw)]) =
+            (&call.places, &call.operands, &checked.inputs[..], &checked.outputs[..])
+            && onto.dtype != dw.dtype
+        {
+            refuse!(Type, "`onto` has type {}; expected {}, as it lies where the output does", onto.dtype, dw.dtype);
+        }
+
         let formula = call.epilogue.formula();
         let inputs =
             formula.inputs.iter().enumerate().filter(|&(index, _)| index == 0 || checked.inputs[index].is_some());
@@ -110,7 +120,9 @@ impl<'a, D> Checked<'a, D> {
         }
         if expected.len() == 3 && tensor.count() > 0 {
             let dense = Tensor::new((), tensor.dtype, &expected).strides;
-            if (0..3).any(|dim| expected[dim] > 1 && tensor.strides[dim] != dense[dim]) {
+            if (usize::from(self.call.places.is_some())..3)
+                .any(|dim| expected[dim] > 1 && tensor.strides[dim] != dense[dim])
+            {
                 refuse!(Argument, "`{name}` has strides {:?}; expected {dense:?}", tensor.strides);
             }
         }
@@ -182,9 +194,6 @@ fn operands<D>(call: &Call<D>) -> Result<(Sizes, DType)> {
             let ([rows, n], [others, k]) = (extents("dy", dy, "[rows, n]")?, extents("x", x, "[rows, k]")?);
             if others != rows {
                 refuse!(Argument, "`x` has shape {:?}; expected {rows} rows, as `dy` is {:?}", x.shape, dy.shape);
-            }
-            if groups * n > MAX_EXTENT {
-                refuse!(Argument, "`dy` has {n} columns for each of {groups} groups; the limit is {MAX_EXTENT} in all");
             }
             ("dy", same_type(("dy", dy), ("x", x))?, [rows, k, n])
         }

@@ -9,6 +9,7 @@ pub(crate) use offsets::bad_offsets;
 pub(crate) use offsets::group_ends;
 pub use pairs::Pairs;
 
+use crate::gpu::DevicePtr;
 use crate::{DType, Epilogue, Kernel, Result, Schedule, Tensor};
 
 /// An operation on tensors whose bytes are `D`. Give it to [`cpu::run`](crate::cpu::run),
@@ -20,6 +21,8 @@ pub struct Call<D> {
     pub(crate) offs: Option<Tensor<D>>,
     pub(crate) inputs: Vec<(String, Argument<D>)>,
     wanted: Option<Vec<(String, Option<DType>)>>,
+    /// Where each group's matrix lies, if they are not stacked.
+    pub(crate) places: Option<Vec<DevicePtr>>,
     /// How it is to be run.
     pub options: Options,
 }
@@ -58,7 +61,7 @@ pub struct Options {
 
 impl<D> Call<D> {
     fn new(epilogue: Epilogue, operands: Operands<D>, offs: Option<Tensor<D>>) -> Self {
-        Self { epilogue, operands, offs, inputs: Vec::new(), wanted: None, options: Options::default() }
+        Self { epilogue, operands, offs, inputs: Vec::new(), wanted: None, places: None, options: Options::default() }
     }
 
     /// `epilogue(x @ w[group].T)`, for `x[rows, k]`, `w[groups, n, k]` and each group's end row in `offs[groups]`.
@@ -126,6 +129,14 @@ impl<D> Call<D> {
             });
         }
         let (epilogue, wanted, options) = (self.epilogue.clone(), self.wanted.clone(), self.options.clone());
-        Ok(Call { epilogue, operands, offs, inputs, wanted, options })
+        Ok(Call { epilogue, operands, offs, inputs, wanted, places: None, options })
+    }
+}
+
+impl Call<DevicePtr> {
+    /// Says that each group's matrix lies at an address of its own: those of `w`, or for a weight gradient those of
+    /// the output and of `onto`. The address and group stride that these tensors are described with are then ignored.
+    pub fn listed(self, places: Vec<DevicePtr>) -> Self {
+        Self { places: Some(places), ..self }
     }
 }

@@ -10,7 +10,7 @@ use std::sync::LazyLock;
 use handlebars::Handlebars;
 use serde_json::{Value, json};
 
-use crate::plan::{Form, Plan};
+use crate::plan::{Form, Plan, Variant};
 use crate::{DType, Reduce};
 
 /// Threads in a block of the repacking kernel, and elements that each warp copies.
@@ -62,13 +62,13 @@ pub fn kernel(plan: &Plan) -> String {
         "product_halves": halves,
         "interleave": variant.interleave(),
         "woven": halves == 2 && variant.interleave() == 1 && variant.form == Form::Rows { transposed: true },
+        "listed": if variant.listed { Variant::MAX_LISTED } else { 0 },
         "shared_bytes": plan.shared_bytes,
         "slots": plan.reduce() != Some(Reduce::Atomic),
         "buffers": dock.buffers,
         "parcel": dock.parcel,
         "unit_bytes": dock.unit_bytes(),
         "fetched_bytes": dock.fetched_bytes(),
-        "lag": dock.lag(),
         "unrolled": dock.unrolled,
     });
     render(

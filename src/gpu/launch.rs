@@ -13,7 +13,7 @@ use super::{DevicePtr, Gpu, Stream};
 use crate::emit::{MAX_FOLDS, REPACK_RUN, REPACK_THREADS};
 use crate::error::refuse;
 use crate::ir::Reduction;
-use crate::plan::{Form, Plan, Shape};
+use crate::plan::{Form, Plan, Shape, Variant};
 use crate::{Result, Tensor};
 
 const NULL: DevicePtr = DevicePtr(0);
@@ -37,12 +37,15 @@ pub enum Step {
 }
 
 /// The main kernel's tensors, in the plan's order.
+#[derive(Default)]
 pub struct Bindings {
     /// For the M axis, and for the N axis.
     pub operands: Option<[Layout; 2]>,
     pub streams: Vec<Layout>,
     pub vectors: Vec<Vector>,
     pub deposits: Vec<Address>,
+    /// For listed matrices, where each lies along the group axis of its map.
+    pub places: Vec<usize>,
 }
 
 pub enum Vector {
@@ -185,6 +188,9 @@ impl Run<'_> {
         let (mut problem, sizes) = (Struct::default(), shape.sizes);
         problem.pointer(self.ends()).pointer(self.counter).pointer(self.launch.gpu.scratch.fault());
         problem.words(&[sizes.groups, sizes.rows, sizes.cols, sizes.k, shape.col_tiles, shape.col_sets, shape.band]);
+
+        let listed = if plan.variant.listed { Variant::MAX_LISTED } else { 0 };
+        problem.words(&bindings.places).words(&vec![0; listed + 1 - bindings.places.len()]);
 
         let mut parameters = vec![arguments, problem];
         if let (Some([panels, rows]), Some(ring)) = (&bindings.operands, &plan.ring) {

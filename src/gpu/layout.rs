@@ -58,19 +58,18 @@ impl Layout {
         Self { address, dtype, batch, line, col, half, pairs }
     }
 
-    /// An input or output with these axes. A weight gradient, which is contiguous, has its groups stacked.
+    /// An input or output with these axes. A weight gradient has a matrix for each group.
     pub fn of<D>(tensor: &Tensor<D>, address: Address, axes: Axes, pairs: Pairs) -> Self {
         let dimension = |index: usize| Dimension { extent: tensor.shape[index], stride: tensor.strides[index] };
-        let [line, width] = match tensor.shape[..] {
-            [groups, n, k] if axes.is_element() => {
-                [Dimension { extent: groups * n, stride: k }, Dimension { extent: k, stride: 1 }]
-            }
-            _ => [
+        let dimensions = match tensor.shape.len() {
+            3 if axes.is_element() => [0, 1, 2].map(dimension),
+            rank => [
+                SINGLE,
                 if axes.along == Along::None { SINGLE } else { dimension(0) },
-                if axes.across == Across::None { SINGLE } else { dimension(tensor.shape.len() - 1) },
+                if axes.across == Across::None { SINGLE } else { dimension(rank - 1) },
             ],
         };
-        Self::new(address, tensor.dtype, [SINGLE, line, width], axes.halves(), pairs)
+        Self::new(address, tensor.dtype, dimensions, axes.halves(), pairs)
     }
 
     /// An operand `[rows, cols]`.
@@ -82,6 +81,15 @@ impl Layout {
     pub fn weights(w: &Tensor<DevicePtr>, halves: usize, pairs: Pairs) -> Self {
         let dimensions = [0, 2, 1].map(|index| Dimension { extent: w.shape[index], stride: w.strides[index] });
         Self::new(Address::Given(w.data), w.dtype, dimensions, halves, pairs)
+    }
+
+    /// One matrix of the batch, which lies at `address`.
+    pub fn matrix_at(&self, address: Address) -> Self {
+        Self { address, batch: SINGLE, ..*self }
+    }
+
+    pub fn is_output(&self) -> bool {
+        matches!(self.address, Address::Output(_))
     }
 
     pub fn is_empty(&self) -> bool {

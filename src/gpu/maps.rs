@@ -45,12 +45,13 @@ impl Mapper<'_> {
     /// Boxes of 128 bytes by `rows` rows, which stop at any row that the kernel names.
     pub fn clipped(&self, rows: u32) -> Result<TensorMap> {
         let ((col, half), size, line) = (self.across(), self.layout.dtype.size(), self.layout.line);
+        let plane = if half.extent > 1 { half } else { self.layout.batch };
         // A single row may have any stride.
         let pitch = if line.extent > 1 { line.stride } else { ALIGNMENT };
         let along = |extent, stride| Dimension { extent, stride };
         let (clip, end, wrap) =
             (along(CLIP, pitch), along(line.extent + 1, pitch), along(CLIP + 1, (1 << 34) / size - pitch));
-        self.encode([(col, 128 / size as u32), (clip, rows), (half, 1), (end, 1), (wrap, 1)])
+        self.encode([(col, 128 / size as u32), (clip, rows), (plane, 1), (end, 1), (wrap, 1)])
     }
 
     pub fn stream(&self) -> Result<TensorMap> {

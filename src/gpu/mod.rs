@@ -8,6 +8,7 @@ mod hosted;
 mod kernels;
 mod launch;
 mod layout;
+mod listed;
 mod maps;
 mod parameters;
 mod prepare;

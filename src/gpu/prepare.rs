@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::kernels::Helper;
 use super::launch::{Bindings, Launch, Step, Vector};
 use super::layout::{ALIGNMENT, Address, Layout, Workspace};
-use super::{DevicePtr, Gpu, totals};
+use super::{DevicePtr, Gpu, listed, totals};
 use crate::call::{Argument, Checked, Operands};
 use crate::emit::MAX_FOLDS;
 use crate::ir::{Across, Axes};
@@ -21,7 +21,8 @@ pub fn launch(gpu: &Arc<Gpu>, call: &Call<DevicePtr>) -> Result<Launch> {
     let mut stager = Stager {
         gpu,
         plan,
-        pairs: call.options.pairs,
+        listed: call.places.as_deref(),
+        places: Vec::new(),
         workspace: Workspace::default(),
         before: Vec::new(),
         after: Vec::new(),
@@ -31,7 +32,10 @@ pub fn launch(gpu: &Arc<Gpu>, call: &Call<DevicePtr>) -> Result<Launch> {
     let operands = match (&call.operands, plan.variant.form) {
         (Operands::Linear { x, w }, form) => {
             let by_line = form == Form::Rows { transposed: false };
-            Some([stager.mapped(Layout::weights(w, halves, stager.pairs), w.dtype, by_line)?, stager.operand(x)?])
+            Some([
+                stager.grouped(Layout::weights(w, halves, call.options.pairs), w.dtype, by_line, false)?,
+                stager.operand(x)?,
+            ])
         }
         (Operands::Wgrad { dy, x }, _) => Some([stager.operand(x)?, stager.operand(dy)?]),
         (Operands::Stored(_), _) => None,
@@ -49,15 +53,15 @@ pub fn launch(gpu: &Arc<Gpu>, call: &Call<DevicePtr>) -> Result<Launch> {
     let wanted = |index: usize| {
         Layout::of(&outputs[index].1, Address::Output(index), plan.formula.outputs[index].axes, call.options.pairs)
     };
-    let mut bindings = Bindings { operands, streams: Vec::new(), vectors: Vec::new(), deposits: Vec::new() };
+    let mut bindings = Bindings { operands, ..Bindings::default() };
     for stream in &plan.dock.streams {
-        bindings.streams.push(match stream.is_output {
-            true => stager.mapped(wanted(stream.index), stream.dtype, false)?,
-            false => stager.mapped(
-                given(stream.index).expect("only an input without axes is a number"),
-                stream.dtype,
-                false,
-            )?,
+        let layout = match stream.is_output {
+            true => wanted(stream.index),
+            false => given(stream.index).expect("only an input without axes is a number"),
+        };
+        bindings.streams.push(match plan.variant.form {
+            Form::Wgrad => stager.grouped(layout, stream.dtype, false, stream.is_output)?,
+            _ => stager.mapped(layout, stream.dtype, false)?,
         });
     }
     for &index in &plan.vectors {
@@ -85,7 +89,8 @@ pub fn launch(gpu: &Arc<Gpu>, call: &Call<DevicePtr>) -> Result<Launch> {
         }
     }
 
-    let Stager { workspace, before: mut steps, after, .. } = stager;
+    let Stager { workspace, before: mut steps, after, places, .. } = stager;
+    bindings.places = places;
     if shape.sizes.cols > 0 {
         steps.push(Step::Main(bindings));
     }
@@ -100,8 +105,9 @@ pub fn launch(gpu: &Arc<Gpu>, call: &Call<DevicePtr>) -> Result<Launch> {
 struct Stager<'a> {
     gpu: &'a Gpu,
     plan: &'a Plan,
-    /// The caller's, which may not be the kernel's.
-    pairs: Pairs,
+    /// The addresses of listed matrices, and the kernel's table for them.
+    listed: Option<&'a [DevicePtr]>,
+    places: Vec<usize>,
     workspace: Workspace,
     before: Vec<Step>,
     after: Vec<Step>,
@@ -112,16 +118,38 @@ impl Stager<'_> {
         self.mapped(Layout::matrix(tensor), tensor.dtype, false)
     }
 
+    fn fits(&self, layout: &Layout, dtype: DType, lines_innermost: bool) -> bool {
+        layout.dtype == dtype && layout.has(self.plan.variant.pairs) && layout.is_addressable(lines_innermost)
+    }
+
     /// For the copy engine.
     fn mapped(&mut self, layout: Layout, dtype: DType, lines_innermost: bool) -> Result<Layout> {
         // An output's rows are cleared 16 bytes at a time, even if there is only one.
-        let clears_well = !matches!(layout.address, Address::Output(_))
-            || (layout.line.stride * dtype.size()).is_multiple_of(ALIGNMENT);
-        let fits = layout.dtype == dtype
-            && layout.has(self.plan.variant.pairs)
-            && layout.is_addressable(lines_innermost)
-            && clears_well;
-        if fits { Ok(layout) } else { self.repack(layout, dtype, lines_innermost, ALIGNMENT / dtype.size()) }
+        let clears_well = !layout.is_output() || (layout.line.stride * dtype.size()).is_multiple_of(ALIGNMENT);
+        match self.fits(&layout, dtype, lines_innermost) && clears_well {
+            true => Ok(layout),
+            false => self.repack(layout, dtype, lines_innermost, ALIGNMENT / dtype.size()),
+        }
+    }
+
+    /// The same for a matrix a group, which may be listed.
+    fn grouped(&mut self, layout: Layout, dtype: DType, lines_innermost: bool, is_output: bool) -> Result<Layout> {
+        let Some(listed) = self.listed else { return self.mapped(layout, dtype, lines_innermost) };
+        if let Some((spanning, places)) = listed::spanning(layout, listed).filter(|_| self.plan.variant.listed)
+            && self.fits(&spanning, dtype, lines_innermost)
+        {
+            self.places = places;
+            return Ok(spanning);
+        }
+        let (pairs, unit) = (self.plan.variant.pairs, ALIGNMENT / dtype.size());
+        let packed = layout.packed(&mut self.workspace, dtype, pairs, lines_innermost, unit);
+        let Address::Workspace(start) = packed.address else { unreachable!("packed tensors lie in the workspace") };
+        for (group, &place) in listed.iter().enumerate() {
+            let copy = packed.matrix_at(Address::Workspace(start + group * packed.batch.stride * dtype.size()));
+            self.copy(layout.matrix_at(Address::Given(place)), copy, lines_innermost, is_output)?;
+        }
+        self.places = (0..listed.len()).filter(|_| self.plan.variant.listed).collect();
+        Ok(packed)
     }
 
     /// For plain loads and stores, which take any strides.
@@ -139,15 +167,18 @@ impl Stager<'_> {
 
     fn repack(&mut self, layout: Layout, dtype: DType, lines_innermost: bool, unit: usize) -> Result<Layout> {
         let packed = layout.packed(&mut self.workspace, dtype, self.plan.variant.pairs, lines_innermost, unit);
-        if !layout.is_empty() {
+        self.copy(layout, packed, lines_innermost, layout.is_output())?;
+        Ok(packed)
+    }
+
+    fn copy(&mut self, theirs: Layout, ours: Layout, lines_innermost: bool, is_output: bool) -> Result<()> {
+        if !theirs.is_empty() {
             let kernel = self.gpu.kernels.helper(&self.gpu.device, Helper::Repack)?;
-            match layout.address {
-                Address::Output(_) => {
-                    self.after.push(Step::Repack { kernel, from: packed, to: layout, lines_innermost })
-                }
-                _ => self.before.push(Step::Repack { kernel, from: layout, to: packed, lines_innermost }),
+            match is_output {
+                true => self.after.push(Step::Repack { kernel, from: ours, to: theirs, lines_innermost }),
+                false => self.before.push(Step::Repack { kernel, from: theirs, to: ours, lines_innermost }),
             }
         }
-        Ok(packed)
+        Ok(())
     }
 }

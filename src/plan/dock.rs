@@ -43,11 +43,6 @@ impl Dock {
         self.streams.iter().filter(|stream| !stream.is_output).map(Stream::bytes).sum()
     }
 
-    /// With nothing to fetch, a buffer is wanted back later, so the ferry need not wait for its newest stores.
-    pub fn lag(&self) -> u32 {
-        u32::from(self.fetched_bytes() == 0 && self.buffers > 2)
-    }
-
     pub fn buffer_bytes(&self) -> u32 {
         self.parcel * self.unit_bytes()
     }

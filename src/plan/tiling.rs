@@ -94,8 +94,7 @@ pub fn choose(
         return stored(&needs, dock);
     }
     // Fetched inputs must be asked for well ahead; outputs alone leave the room to the ring.
-    let room = if dock.fetched_bytes() > 0 { 24 * KIB } else { 12 * KIB };
-    dock.buffers = variant.lines.buffers.unwrap_or((room / dock.buffer_bytes()).clamp(2, 4));
+    dock.buffers = variant.lines.buffers.unwrap_or(if dock.fetched_bytes() > 0 { 3 } else { 2 });
     let tallest = match registers {
         _ if is_light => TALLEST,
         0..=48 => 160,
@@ -131,7 +130,8 @@ fn gemm(variant: &Variant, needs: &Needs, mut dock: Dock, tallest: u32) -> Resul
     let (lines, is_wgrad) = (&variant.lines, variant.form == Form::Wgrad);
     let panels = panels(lines)?;
     let mut rows = match lines.tile {
-        Some(tile) => rows_of(tile, needs.grain)?,
+        // A taller tile would spill this epilogue's registers.
+        Some(tile) => rows_of(tile, needs.grain)?.min(tallest),
         None => tallest,
     };
     // A stage is freed only once the next is in use, and one may be lost where the ring wraps round.

@@ -27,10 +27,15 @@ pub struct Variant {
     pub inputs: Vec<Option<DType>>,
     pub outputs: Vec<Option<DType>>,
     pub lines: Lines,
+    /// Whether the kernel looks up where each group's matrix lies.
+    pub listed: bool,
     pub trace: bool,
 }
 
 impl Variant {
+    /// The length of the table of places. A longer list is stacked by a copy.
+    pub const MAX_LISTED: usize = 512;
+
     pub fn of<D>(checked: &Checked<D>) -> Result<Self> {
         let (call, dtype) = (checked.call, checked.dtype);
         let (form, operand) = match &call.operands {
@@ -76,7 +81,9 @@ impl Variant {
             Form::Stored => Lines { reduce: checked.lines.reduce, ..Lines::default() },
             _ => Lines { spare: None, ..checked.lines.clone() },
         };
-        Ok(Self { form, dtype, pairs, inputs, outputs, lines, trace: call.options.trace })
+        let listed =
+            form != Form::Stored && call.places.as_ref().is_some_and(|places| places.len() <= Self::MAX_LISTED);
+        Ok(Self { form, dtype, pairs, inputs, outputs, lines, listed, trace: call.options.trace })
     }
 
     /// The length of a run of one half, or 0 for halves.

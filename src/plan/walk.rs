@@ -78,7 +78,6 @@ impl Shape {
 
     /// A tile from its group, its first row and column as the kernel counts them, and its height.
     pub fn tile(&self, group: usize, col: usize, row: usize, rows: usize) -> Tile {
-        let row = if self.is_wgrad { row - group * self.sizes.k } else { row };
         let cols = col * self.halves..(col + self.cluster_cols).min(self.sizes.cols) * self.halves;
         Tile { group, rows: row..row + rows, cols }
     }
@@ -107,8 +106,7 @@ impl Walk {
     pub fn tiles(&self, shape: &Shape, ends: &[usize]) -> Vec<Tile> {
         let (mut lights, mut heavies) = (Vec::new(), Vec::new());
         for (group, (&start, &end)) in [0].iter().chain(ends).zip(ends).enumerate() {
-            let (first_row, extent) =
-                if shape.is_wgrad { (group * shape.sizes.k, shape.sizes.k) } else { (start, end - start) };
+            let (first_row, extent) = if shape.is_wgrad { (0, shape.sizes.k) } else { (start, end - start) };
             let is_light = self.mix == Mix::On && end - start <= self.light_rows() as usize;
             let cuts = extent.div_ceil(self.max_rows as usize);
             for (cut, col) in (0..cuts).flat_map(|cut| (0..shape.col_tiles).map(move |col| (cut, col))) {

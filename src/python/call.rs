@@ -2,11 +2,13 @@
 //! caller: it takes every address from a live tensor, and keeps that tensor until the call returns.
 #![allow(unsafe_code)]
 
+use std::borrow::Cow;
+
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 
 use super::program::{Program, Schedule};
-use crate::call::group_ends;
+use crate::call::{Operands, group_ends};
 use crate::error::refuse;
 use crate::gpu::{DevicePtr, Gpu, Launch, Stream};
 use crate::{Call, DType, Options, Result, Tensor, cpu};
@@ -47,8 +49,10 @@ pub struct Prepared {
     workspace: usize,
 }
 
-/// `form` is `linear`, `wgrad` or `apply`; `device` is a CUDA ordinal, or `None` for the CPU.
+/// `form` is `linear`, `wgrad` or `apply`; `device` is a CUDA ordinal, or `None` for the CPU. For `places`, see
+/// [`Call::listed`].
 #[pyfunction]
+#[pyo3(signature = (form, program, operands, tensors, numbers, wanted, settings, device, places=None))]
 #[allow(clippy::too_many_arguments)]
 pub fn prepare(
     py: Python,
@@ -60,6 +64,7 @@ pub fn prepare(
     wanted: Vec<(PyBackedStr, Option<usize>)>,
     settings: Settings,
     device: Option<usize>,
+    places: Option<Vec<u64>>,
 ) -> Result<Prepared> {
     let mut call = match (form, tensor(operands.0), operands.1.map(tensor), operands.2.map(tensor)) {
         ("linear", x, Some(w), Some(offs)) => Call::linear(&program.0, x, w, offs),
@@ -79,6 +84,8 @@ pub fn prepare(
         kernel: Some(kernel.parse()?),
         trace: false,
     };
+
+    call.places = places.map(|places| places.into_iter().map(DevicePtr).collect());
 
     let describe = |outputs: &[(String, Tensor<()>)]| {
         outputs.iter().map(|(_, output)| (output.shape.clone(), output.dtype as usize)).collect()
@@ -112,18 +119,51 @@ impl Prepared {
                 // SAFETY: the memory is that of live tensors, which PyTorch's allocator reuses only in stream order.
                 unsafe { launch.run(&outputs, DevicePtr(workspace), Stream(stream)) }
             }
-            Work::Cpu(call) => {
-                // SAFETY: the memory is that of live tensors.
-                let results = cpu::run(&call.try_map(|_, tensor| Ok(unsafe { on_host(tensor) }))?)?;
-                for ((_, result), to) in results.iter().zip(outputs).filter(|((_, result), _)| !result.data.is_empty())
-                {
-                    // SAFETY: `to` is a contiguous tensor of this shape and type, and the inputs are no longer borrowed.
-                    unsafe { std::ptr::copy_nonoverlapping(result.data.as_ptr(), to as *mut u8, result.data.len()) };
-                }
-                Ok(())
-            }
+            // SAFETY: the memory is that of live tensors.
+            Work::Cpu(call) => unsafe { run_on_host(call, &outputs) },
         })
     }
+}
+
+/// # Safety
+/// The call's tensors and `outputs` must be host memory, as large as their descriptions say.
+unsafe fn run_on_host(call: &Call<DevicePtr>, outputs: &[u64]) -> Result<()> {
+    let is_wgrad = matches!(call.operands, Operands::Wgrad { .. });
+    let results = cpu::run(&call.try_map(|name, tensor| {
+        let Some(places) =
+            call.places.as_ref().filter(|_| name == if is_wgrad { "onto" } else { "w" } && tensor.shape.len() == 3)
+        else {
+            // SAFETY: the caller vouches for the memory.
+            return Ok(tensor.with_data(Cow::Borrowed(unsafe { on_host(tensor) }.data)));
+        };
+        // The reference converts its operands anyway, so listed matrices are simply stacked.
+        let matrix = Tensor {
+            data: (),
+            dtype: tensor.dtype,
+            shape: tensor.shape[1..].to_vec(),
+            strides: tensor.strides[1..].to_vec(),
+        };
+        // SAFETY: as above.
+        let matrices: Vec<_> = places.iter().map(|&place| unsafe { on_host(&matrix.with_data(place)) }.data).collect();
+        let mut stacked = tensor.with_data(Cow::Owned(matrices.concat()));
+        stacked.strides[0] = matrix.span() / matrix.dtype.size();
+        Ok(stacked)
+    })?)?;
+    for ((_, Tensor { data, .. }), &address) in
+        results.iter().zip(outputs).filter(|((_, result), _)| !result.data.is_empty())
+    {
+        let places = call.places.clone().filter(|_| is_wgrad).unwrap_or(vec![DevicePtr(address)]);
+        for (DevicePtr(to), part) in places.iter().zip(data.chunks(data.len() / places.len())) {
+            // SAFETY: `to` is contiguous, with this part's shape and type, and the inputs are no longer borrowed.
+            unsafe { std::ptr::copy_nonoverlapping(part.as_ptr(), *to as *mut u8, part.len()) };
+        }
+    }
+    Ok(())
+}
+
+#[pyfunction]
+pub fn can_list(_places: Vec<u64>, _dtype: usize, _shape: Vec<usize>, _strides: Vec<usize>) -> bool {
+    true
 }
 
 /// Checks offsets that lie on the CPU.

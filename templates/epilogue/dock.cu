@@ -6,7 +6,6 @@
 constexpr u32 BUFFERS = {{buffers}};
 constexpr u32 PARCEL = {{parcel}};  // units in a buffer
 constexpr u32 UNIT_BYTES = {{unit_bytes}}, FETCHED_BYTES = {{fetched_bytes}};  // of one unit: all of it, and its inputs
-constexpr u32 LAG = {{lag}};  // parcels whose stores may still be leaving when the ferry reuses an older buffer
 constexpr bool UNROLLED = {{unrolled}};  // the loop over fragments
 
 using Staging = char[BUFFERS][PARCEL * UNIT_BYTES];
@@ -31,14 +30,14 @@ struct Berth {
   DEVICE u32 buffer(u32 parcel, u32 unit) const { return address(staging[parcel % BUFFERS]) + unit % PARCEL * UNIT_BYTES; }
 };
 
-// Calls `move(buffer, col, row, end)` for each unit of the tile's parcel number `index`.
+// Calls `move(buffer, spot)` for each unit of the tile's parcel number `index`.
 template <class Move>
-DEVICE void for_units(const Berth& berth, const Tile& tile, u32 index, Move move) {
+DEVICE void for_units(const Berth& berth, const Problem& p, const Tile& tile, u32 index, Move move) {
 #pragma unroll
   for (u32 within = 0; within < PARCEL; ++within) {
     u32 unit = index * PARCEL + within;
-    move(berth.buffer(berth.parcels + index, within), tile.col + unit % UNITS * UNIT_COLS,
-         tile.row + unit / UNITS * FRAGMENT_ROWS, tile.row + tile.rows);
+    move(berth.buffer(berth.parcels + index, within),
+         {WGRAD ? p.place(tile.group) : 0, tile.col + unit % UNITS * UNIT_COLS, tile.row + unit / UNITS * FRAGMENT_ROWS, tile.row + tile.rows});
   }
 }
 
@@ -48,7 +47,7 @@ DEVICE void carry(const Arguments& arguments, const Problem& p, const Tile& tile
   auto offer = [&](u32 index) {
     Barrier& ready = berth.dock.ready[(berth.parcels + index) % BUFFERS];
     arrive_expecting(ready, PARCEL * FETCHED_BYTES);
-    for_units(berth, tile, index, [&](u32 buffer, u32 col, u32 row, u32 end) { Epilogue::fetch(arguments, buffer, col, row, end, ready); });
+    for_units(berth, p, tile, index, [&](u32 buffer, Spot spot) { Epilogue::fetch(arguments, buffer, spot, ready); });
   };
 #pragma unroll 1
   for (u32 index = 0; index < min(count, BUFFERS); ++index)
@@ -59,12 +58,11 @@ DEVICE void carry(const Arguments& arguments, const Problem& p, const Tile& tile
     u32 parcel = berth.parcels + index;
     wait(berth.dock.done[parcel % BUFFERS], parcel / BUFFERS);
     if (elect()) {
-      for_units(berth, tile, index, [&](u32 buffer, u32 col, u32 row, u32 end) { Epilogue::ship(arguments, buffer, col, row, end); });
-      commit_stores();
-      if (index + 1 > LAG && index + BUFFERS - LAG < count) wait_for_stores<LAG>(), offer(index + BUFFERS - LAG);
+      for_units(berth, p, tile, index, [&](u32 buffer, Spot spot) { Epilogue::ship(arguments, buffer, spot); });
+      commit_stores(), wait_for_stores();
+      if (index + BUFFERS < count) offer(index + BUFFERS);
     }
   }
-  if (elect()) wait_for_stores<0>();
   berth.parcels += count;
 }
 

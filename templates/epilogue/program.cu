@@ -102,18 +102,18 @@ struct Epilogue {
 {{/each}}
   }
 
-  static DEVICE void fetch(const Arguments& arguments, u32 buffer, u32 col, u32 row, u32 end, Barrier& barrier) {
+  static DEVICE void fetch(const Arguments& arguments, u32 buffer, Spot spot, Barrier& barrier) {
 {{#each streams}}
 {{#if (eq is_output false)}}
-    {{name}}_stream::fetch(arguments.{{name}}_map, buffer, col, row, end, barrier);
+    {{name}}_stream::fetch(arguments.{{name}}_map, buffer, spot, barrier);
 {{/if}}
 {{/each}}
   }
 
-  static DEVICE void ship(const Arguments& arguments, u32 buffer, u32 col, u32 row, u32 end) {
+  static DEVICE void ship(const Arguments& arguments, u32 buffer, Spot spot) {
 {{#each streams}}
 {{#if (eq is_output true)}}
-    {{name}}_stream::ship(arguments.{{name}}_map, buffer, col, row, end);
+    {{name}}_stream::ship(arguments.{{name}}_map, buffer, spot);
 {{/if}}
 {{/each}}
   }

@@ -26,6 +26,9 @@ DEVICE void store_transposed(u32 to, const u32 (&words)[4]) {
                ::"r"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
 }
 
+// Where a unit lies. Its rows stop at `end`. A weight gradient has a `matrix` for each group.
+struct Spot { u32 matrix, col, row, end; };
+
 // The stream's parts start OFFSET bytes into a unit's buffer.
 template <class T, u32 HALVES, u32 OFFSET>
 struct Stream {
@@ -33,19 +36,19 @@ struct Stream {
   static constexpr u32 PARTS = HALVES * sizeof(T) / 2, PART_COLS = 128 / sizeof(T);
   static constexpr bool INTERLEAVED = HALVES == 2 && INTERLEAVE != 0;
 
-  static DEVICE Coordinates coordinates(u32 part, u32 col, u32 row, u32 end) {
-    if (INTERLEAVED) return clipped(2 * col + part * PART_COLS, 0, row, end);
-    return clipped(col + part * PART_COLS % UNIT_COLS, part * PART_COLS / UNIT_COLS, row, end);
+  static DEVICE Coordinates coordinates(u32 part, Spot at) {
+    if (INTERLEAVED) return clipped(2 * at.col + part * PART_COLS, 0, at.row, at.end);
+    return clipped(at.col + part * PART_COLS % UNIT_COLS, at.matrix + part * PART_COLS / UNIT_COLS, at.row, at.end);
   }
-  static DEVICE void fetch(const TensorMap& map, u32 buffer, u32 col, u32 row, u32 end, Barrier& barrier) {
+  static DEVICE void fetch(const TensorMap& map, u32 buffer, Spot spot, Barrier& barrier) {
 #pragma unroll
     for (u32 part = 0; part < PARTS; ++part)
-      copy_to_shared(buffer + OFFSET + part * PART_BYTES, map, coordinates(part, col, row, end), barrier);
+      copy_to_shared(buffer + OFFSET + part * PART_BYTES, map, coordinates(part, spot), barrier);
   }
-  static DEVICE void ship(const TensorMap& map, u32 buffer, u32 col, u32 row, u32 end) {
+  static DEVICE void ship(const TensorMap& map, u32 buffer, Spot spot) {
 #pragma unroll
     for (u32 part = 0; part < PARTS; ++part)
-      copy_to_global(buffer + OFFSET + part * PART_BYTES, map, coordinates(part, col, row, end));
+      copy_to_global(buffer + OFFSET + part * PART_BYTES, map, coordinates(part, spot));
   }
 
   static DEVICE u32 offset(u32 row, u32 col, u32 half) {

@@ -21,40 +21,40 @@ DEVICE void multicast(u32 to, const TensorMap& map, Coordinates at, Barrier& bar
 
 {{#if (eq wgrad true)}}
 // Both operands are clipped at the group's end, so the last stage sees zeros past it.
-DEVICE void load_panel(const TensorMap& map, const Ticket& t, u32 col, u32 depth, u32 to, Barrier& full) {
+DEVICE void load_panel(const TensorMap& map, const Problem& p, const Ticket& t, u32 col, u32 depth, u32 to, Barrier& full) {
 #pragma unroll
   for (u32 atom = 0; atom < 2; ++atom)
     copy_to_shared(to + atom * ATOM_BYTES, map, clipped(col + atom * ATOM, 0, t.start + depth, t.start + t.size), full);
 }
 
-DEVICE void load_rows(const Operands& operands, const Problem& p, const Ticket& t, u32 rank, u32 depth, u32 to, Barrier& full) {
-  u32 skip = rank * DEPTH / CLUSTER, top = t.tile.row - t.tile.group * p.k;
+DEVICE void load_rows(const Operands& operands, const Ticket& t, u32 rank, u32 depth, u32 to, Barrier& full) {
+  u32 skip = rank * DEPTH / CLUSTER;
 #pragma unroll
   for (u32 atom = 0; atom * ATOM < MAX_ROWS; ++atom)
     if (atom * ATOM < t.height())
       multicast(to + atom * ATOM_BYTES + skip * 128, operands.rows[0],
-                clipped(top + atom * ATOM, 0, t.start + depth + skip, t.start + t.size), full);
+                clipped(t.tile.row + atom * ATOM, 0, t.start + depth + skip, t.start + t.size), full);
 }
 {{else}}
 // A panel of pairs is 64 first halves, then the 64 second halves, so that one thread ends up with both. Only when the
 // weights are WOVEN can the copy engine not pull them apart.
-DEVICE void load_panel(const TensorMap& map, const Ticket& t, u32 col, u32 depth, u32 to, Barrier& full) {
+DEVICE void load_panel(const TensorMap& map, const Problem& p, const Ticket& t, u32 col, u32 depth, u32 to, Barrier& full) {
   constexpr bool INTERLEAVED = PRODUCT_HALVES == 2 && INTERLEAVE != 0;
   if constexpr (PANELS_TRANSPOSED) {
 #pragma unroll
     for (u32 atom = 0; atom < 128 / ATOM; ++atom) {
       u32 first = atom * ATOM % TILE_COLS, half = atom * ATOM / TILE_COLS;
       u32 from = WOVEN ? 2 * col + atom * ATOM : INTERLEAVED ? position(0, col + first, half) : col + first;
-      copy_to_shared(to + atom * ATOM_BYTES, map, {from, depth, INTERLEAVED ? 0 : half, t.tile.group, 0}, full);
+      copy_to_shared(to + atom * ATOM_BYTES, map, {from, depth, INTERLEAVED ? 0 : half, p.place(t.tile.group), 0}, full);
     }
   } else if constexpr (INTERLEAVED) {
-    copy_to_shared(to, map, {depth, 0, col / max(INTERLEAVE, 1), 0, t.tile.group}, full);
+    copy_to_shared(to, map, {depth, 0, col / max(INTERLEAVE, 1), 0, p.place(t.tile.group)}, full);
   } else {
-    copy_to_shared(to, map, {depth, col, 0, 0, t.tile.group}, full);
+    copy_to_shared(to, map, {depth, col, 0, 0, p.place(t.tile.group)}, full);
   }
 }
 
-DEVICE void load_rows(const Operands& operands, const Problem& p, const Ticket& t, u32 rank, u32 depth, u32 to, Barrier& full) {
+DEVICE void load_rows(const Operands& operands, const Ticket& t, u32 rank, u32 depth, u32 to, Barrier& full) {
   u32 skip = rank * t.height() / CLUSTER;
   multicast(to + skip * 128, operands.rows[t.height() / STEP - 1], depth, t.tile.row + skip, full);
 }

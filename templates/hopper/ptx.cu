@@ -34,8 +34,9 @@ struct Coordinates { u32 a, b, c, d, e; };
 
 // A *clipped* map reads zeros and drops writes from row `end` on, for any `end`. Its second axis stops at CLIP, the
 // fourth adds back what that took away, and the stride of the fifth wraps round the address space to cancel CLIP.
+// The third axis picks a `plane`: a half of a pair, or a group's matrix.
 constexpr u32 CLIP = 1 << 30;
-DEVICE Coordinates clipped(u32 col, u32 half, u32 row, u32 end) { return {col, CLIP - (end - row), half, end, CLIP}; }
+DEVICE Coordinates clipped(u32 col, u32 plane, u32 row, u32 end) { return {col, CLIP - (end - row), plane, end, CLIP}; }
 
 DEVICE void copy_to_shared(u32 to, const TensorMap& map, Coordinates at, Barrier& barrier) {
   asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3,%4,%5,%6,%7}], [%2];"
@@ -46,6 +47,6 @@ DEVICE void copy_to_global(u32 from, const TensorMap& map, Coordinates at) {
                ::"r"(from), "l"(&map), "r"(at.a), "r"(at.b), "r"(at.c), "r"(at.d), "r"(at.e) : "memory");
 }
 DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
-// Waits until all but the newest PENDING commits have left shared memory.
-template <int PENDING> DEVICE void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
+// Waits until the committed stores have left shared memory.
+DEVICE void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 DEVICE void show_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -49,8 +49,8 @@ DEVICE void produce(const Operands& operands, const Problem& p, u32 rank) {
       arrive_expecting(full, bytes);
 #pragma unroll
       for (u32 panel = 0; panel < PANELS; ++panel)
-        load_panel(operands.panels, t, t.part(rank, panel).col, step * DEPTH, to + panel * PANEL_BYTES, full);
-      load_rows(operands, p, t, rank, step * DEPTH, to + PANELS * PANEL_BYTES, full);
+        load_panel(operands.panels, p, t, t.part(rank, panel).col, step * DEPTH, to + panel * PANEL_BYTES, full);
+      load_rows(operands, t, rank, step * DEPTH, to + PANELS * PANEL_BYTES, full);
     }
   }
 }
