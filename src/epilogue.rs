@@ -121,7 +121,7 @@ impl Epilogue {
                 "the gradient of `{owner}` would be `{taken}`, but `{name}` already uses that name; rename one"
             );
         }
-        Ok(self.derived(backward.formula))
+        Ok(Self::new(backward.formula, Schedule::default()))
     }
 
     /// The backward for a pass over stored tensors. Its first input is the forward's product if it needs that, and

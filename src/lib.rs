@@ -49,6 +49,6 @@ pub use dtype::DType;
 pub use epilogue::{Backward, Epilogue};
 pub use error::{Error, Result};
 pub use ir::{Across, Along, Axes, Input, Output, Reduction};
-pub use plan::{Itinerary, Plan, Tile};
+pub use plan::{Arch, Itinerary, Plan, Tile};
 pub use schedule::{Kernel, Reduce, Schedule};
 pub use tensor::Tensor;

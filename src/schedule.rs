@@ -34,6 +34,13 @@ word_enum! {
 }
 
 word_enum! {
+    pub enum Backend ("back end") {
+        Hopper = "hopper",
+        Portable = "portable",
+    }
+}
+
+word_enum! {
     pub enum Claim ("way to claim tiles") {
         Static = "static",
         Dynamic = "dynamic",
@@ -153,6 +160,7 @@ macro_rules! lines {
 }
 
 lines! {
+    backend: Backend,
     tile: TileShape,
     heights: Heights,
     consumers: Consumers,

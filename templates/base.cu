@@ -23,6 +23,17 @@ constexpr u32 SUBTILE = 32;  // rows that share a slot, counted from their group
 DEVICE constexpr u32 ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
 DEVICE u32 lane_id() { return threadIdx.x % 32; }
 
+DEVICE u32 address(const void* shared) { return u32(__cvta_generic_to_shared(shared)); }
+// This tells ptxas that all lanes agree, so the value can stay in a uniform register.
+DEVICE u32 uniform(u32 value, u32 lane = 0) { return __shfl_sync(ALL_LANES, value, lane); }
+
+DEVICE u32 load_word(u32 from) {
+  u32 word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(from) : "memory");
+  return word;
+}
+DEVICE void store_word(u32 to, u32 word) { asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(word) : "memory"); }
+
 // Two floats as one word of 16-bit floats, rounded to nearest even, and back.
 template <class T> DEVICE u32 pack(float low, float high);
 template <class T> DEVICE float unpack(u32 word, int which);

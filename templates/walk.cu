@@ -11,6 +11,8 @@ constexpr Nest NEST = {{nest}};
 constexpr bool EVEN_BANDS = {{even_bands}};  // bands shrink until a group's are all about the same
 constexpr bool MIX = {{mix}};                // light groups are spread among the heavy ones
 constexpr u32 GRAIN = {{grain}};             // tiles start at multiples of this from their group's first row
+constexpr bool DYNAMIC = {{dynamic}};        // clusters draw tiles from a counter; otherwise they stride through the walk
+constexpr u32 LIGHT_ROWS = {{light_rows}}, KEPT_LIGHTS = {{kept_lights}};
 
 struct Cell { u32 cut, col; };
 struct Window { u32 first, count; };
@@ -50,7 +52,7 @@ struct Place { Sweep sweep; u32 group, start, size, tiles_left; };
 // The tiles of the light groups, or of the others, in order. A whole warp searches it, a group a lane.
 template <bool LIGHT>
 struct Queue {
-  u32 sweeps = 0, next = 0, passed = 0, start, size, upto;
+  u32 sweeps, next, passed, start, size, upto;
 
   DEVICE Place find(const Problem& p, u32 index, u32 most_cuts) {  // `index` never decreases
     for (u32 lane = lane_id(); index >= passed; next += 32) {
@@ -81,8 +83,9 @@ struct Walk {
   Queue<true> light;
   Queue<false> heavy;
 
+  Walk() = default;
   // Counts the tiles. With bad offsets there are none.
-  DEVICE Walk(const Problem& p, u32 walkers) {
+  DEVICE Walk(const Problem& p, u32 walkers) : light{}, heavy{} {
     u32 lights = heavies = most_cuts = 0;
     bool sound = true;
 #pragma unroll 4
@@ -115,3 +118,9 @@ struct Walk {
     return { {at.group, (cols.first + cell.col) * CLUSTER_COLS, first_row + top, min(height, extent - top)}, at.start, at.size};
   }
 };
+
+// The index of a cluster's next tile. One draw follows each tile, so the last of all wraps the counter back to 0.
+DEVICE u32 next_index(const Problem& p, u32 index, u32 total, u32 clusters) {
+  if (lane_id() == 0) index = clusters + (DYNAMIC ? atomicInc(p.counter, total - 1) : index);
+  return uniform(index);
+}

@@ -10,7 +10,7 @@ pub(crate) use offsets::group_ends;
 pub use pairs::Pairs;
 
 use crate::gpu::DevicePtr;
-use crate::{DType, Epilogue, Kernel, Result, Schedule, Tensor};
+use crate::{Arch, DType, Epilogue, Kernel, Result, Schedule, Tensor};
 
 /// An operation on tensors whose bytes are `D`. Give it to [`cpu::run`](crate::cpu::run),
 /// [`Gpu::prepare`](crate::gpu::Gpu::prepare) or [`Plan::new`](crate::Plan::new), which check it.
@@ -55,6 +55,8 @@ pub struct Options {
     pub schedule: Option<std::sync::Arc<Schedule>>,
     /// Whose `schedule` block applies. By default `fc1`'s, or `dw1`'s for a weight gradient.
     pub kernel: Option<Kernel>,
+    /// The card that [`Plan::new`](crate::Plan::new) plans for. A GPU plans for itself.
+    pub arch: Arch,
     /// Makes the kernel record the tiles that it walks; see [`Gpu::walk`](crate::gpu::Gpu::walk).
     pub(crate) trace: bool,
 }

@@ -63,6 +63,7 @@ fn set(lines: &mut Lines, line: &Line) -> Checked<()> {
             }
             _ => return Err(malformed("192 x 128")),
         },
+        "backend" => lines.backend = Some(choice(single("portable")?)?),
         "heights" => lines.heights = Some(choice(single("fitted")?)?),
         "consumers" => lines.consumers = Some(choice(single("pingpong")?)?),
         "cluster" => lines.cluster = Some(whole(single("2")?, 1..=2)?),

@@ -6,8 +6,7 @@ use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use crate::error::refuse;
-use crate::plan::ARCH;
-use crate::{DType, Kernel, Pairs, Result, jit};
+use crate::{Arch, DType, Kernel, Pairs, Result, jit};
 
 /// Fused, deterministic grouped GEMMs, generated from a few lines of text.
 #[derive(Parser)]
@@ -84,9 +83,9 @@ pub struct Shared {
     /// Give a number to an input without axes
     #[arg(long, value_name = "NAME=NUMBER", value_parser = setting)]
     pub set: Vec<(String, f64)>,
-    /// The GPU architecture to build for
-    #[arg(long, default_value = ARCH)]
-    pub arch: String,
+    /// The GPU architecture to build for, such as sm_80 [default: this GPU's, else sm_90a]
+    #[arg(long, value_parser = arch)]
+    pub arch: Option<Arch>,
     /// Where to run
     #[arg(long, default_value = "auto")]
     pub device: Device,
@@ -187,4 +186,8 @@ fn setting(text: &str) -> Result<(String, f64)> {
         Some((name, Ok(number))) if !name.is_empty() => Ok((name.to_owned(), number)),
         _ => refuse!(Argument, "expected a name and a number, such as `limit=7`"),
     }
+}
+
+fn arch(text: &str) -> Result<Arch> {
+    if text == "sm_90" { Ok(Arch::Sm90) } else { text.parse() }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::arguments::{Contiguous, Shared, Source, Widths};
 use crate::error::{hint, nearest, refuse};
-use crate::plan::ARCH;
+use crate::gpu::Gpu;
 use crate::{Across, Along, Call, DType, Epilogue, Input, Kernel, Options, Result, Tensor};
 
 /// The epilogues of a file, or the built-in of that name if there is no such file.
@@ -62,12 +62,10 @@ pub struct Job<'a> {
 
 impl<'a> Job<'a> {
     pub fn new(shared: &'a Shared) -> Result<Self> {
-        if ![ARCH, "sm_90"].contains(&shared.arch.as_str()) {
-            refuse!(Argument, "there is no back end for `--arch {}`; the only target is {ARCH}", shared.arch);
-        }
         let activation = pick(&shared.source)?;
         let options = Options {
             pairs: shared.pairs,
+            arch: shared.arch.or_else(|| Some(Gpu::open(0).ok()?.arch())).unwrap_or_default(),
             deterministic: shared.deterministic.then_some(true),
             // An empty text still brings the file's own blocks along, which a weight gradient would not see.
             schedule: Some(Arc::new(activation.parse_schedule(shared.schedule.as_deref().unwrap_or(""))?)),

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::plan::{FRAGMENT_ROWS, Form, Plan, Ring, Walk};
+use crate::plan::{FRAGMENT_ROWS, Form, Plan, Ring, TICKETS, Walk};
 use crate::schedule::{Claim, Loop, Mix};
 
 pub fn holes(plan: &Plan, ring: &Ring) -> Value {
@@ -24,9 +24,9 @@ pub fn holes(plan: &Plan, ring: &Ring) -> Value {
         "cluster": ring.cluster,
         "panels": ring.panels,
         "step": ring.step,
-        "stages": ring.most_stages(),
-        "ring_bytes": ring.bytes,
-        "tickets": Ring::TICKETS,
+        "stages": ring.memory.stages,
+        "ring_bytes": ring.memory.ring_bytes,
+        "tickets": TICKETS,
         "dynamic": ring.claim == Claim::Dynamic,
         "traced": plan.variant.trace,
         "consumer_registers": Ring::CONSUMER_REGISTERS,

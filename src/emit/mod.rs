@@ -11,6 +11,7 @@ use handlebars::Handlebars;
 use serde_json::{Value, json};
 
 use crate::plan::{Form, Plan, Variant};
+use crate::schedule::Backend;
 use crate::{DType, Reduce};
 
 /// Threads in a block of the repacking kernel, and elements that each warp copies.
@@ -27,24 +28,31 @@ macro_rules! templates {
     };
 }
 
-static TEMPLATES: LazyLock<Handlebars> = LazyLock::new(|| {
+/// A back end is a set of partials under the same names.
+fn registry(backend: &[(&str, &str)]) -> Handlebars<'static> {
+    let shared = templates! {
+        "": kernel repack sum_slots base convert problem find gemm walk;
+        "epilogue/": fragment stream reduce program parcel;
+    };
     let mut registry = Handlebars::new();
     registry.set_strict_mode(true);
     registry.register_escape_fn(handlebars::no_escape);
-    for (name, text) in templates! {
-        "": kernel repack sum_slots base convert problem walk;
-        "epilogue/": fragment stream reduce program dock;
-        "hopper/": ptx ring loader mainloop roles stored;
-    } {
+    for (name, text) in shared.iter().chain(backend) {
         registry.register_template_string(name, text).expect("the templates are tested");
     }
     registry
-});
+}
 
-fn render(template: &str, parts: impl IntoIterator<Item = Value>) -> String {
+static HOPPER: LazyLock<Handlebars> =
+    LazyLock::new(|| registry(&templates! { "hopper/": ptx dock ring loader mainloop roles stored; }));
+static PORTABLE: LazyLock<Handlebars> =
+    LazyLock::new(|| registry(&templates! { "portable/": ptx dock loader mainloop roles stored; }));
+
+fn render(backend: Backend, template: &str, parts: impl IntoIterator<Item = Value>) -> String {
     let holes: serde_json::Map<_, _> =
         parts.into_iter().filter_map(|part| part.as_object().cloned()).flatten().collect();
-    TEMPLATES.render(template, &holes).expect("every hole has a value")
+    let registry = if backend == Backend::Hopper { &HOPPER } else { &PORTABLE };
+    registry.render(template, &holes).expect("every hole has a value")
 }
 
 /// The name of a plan's kernel.
@@ -56,6 +64,8 @@ pub fn kernel(plan: &Plan) -> String {
     let (variant, dock, halves) = (&plan.variant, &plan.dock, plan.formula.inputs[0].axes.halves());
     let common = json!({
         "entry": entry(plan),
+        "arch": variant.arch.word(),
+        "hopper": variant.backend == Backend::Hopper,
         "wgrad": variant.form == Form::Wgrad,
         "stored": variant.form == Form::Stored,
         "max_rows": plan.walk.max_rows,
@@ -72,6 +82,7 @@ pub fn kernel(plan: &Plan) -> String {
         "unrolled": dock.unrolled,
     });
     render(
+        variant.backend,
         "kernel",
         [common, program::holes(plan)].into_iter().chain(plan.ring.as_ref().map(|ring| gemm::holes(plan, ring))),
     )
@@ -79,12 +90,12 @@ pub fn kernel(plan: &Plan) -> String {
 
 /// The CUDA C of the kernel that copies tensors between layouts.
 pub fn repack() -> String {
-    render("repack", [types(), json!({ "run": REPACK_RUN, "threads": REPACK_THREADS })])
+    render(Backend::Portable, "repack", [types(), json!({ "run": REPACK_RUN, "threads": REPACK_THREADS })])
 }
 
 /// The CUDA C of the kernel that combines slots.
 pub fn sum_slots() -> String {
-    render("sum_slots", [types(), json!({ "warps": SUM_WARPS, "max_folds": MAX_FOLDS })])
+    render(Backend::Portable, "sum_slots", [types(), json!({ "warps": SUM_WARPS, "max_folds": MAX_FOLDS })])
 }
 
 /// The kernels number the types as Rust does.

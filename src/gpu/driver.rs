@@ -11,7 +11,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUstreamCapture
 use cudarc::driver::{DriverError, result};
 
 use crate::error::refuse;
-use crate::{Error, Result};
+use crate::{Arch, Error, Result};
 
 /// An address in device memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -43,7 +43,7 @@ pub struct Device {
     context: usize,
     pub name: String,
     pub sms: u32,
-    pub capability: (i32, i32),
+    pub arch: Arch,
 }
 
 impl Device {
@@ -61,22 +61,19 @@ impl Device {
         if ordinal >= count as usize {
             refuse!(Unavailable, "there is no GPU {ordinal}; CUDA sees {count}");
         }
-        let describe = || {
-            let device = result::device::get(ordinal as i32)?;
-            // SAFETY: `device` has just come from the driver.
-            let attribute = |which| unsafe { result::device::get_attribute(device, which) };
-            Ok(Self {
-                // SAFETY: as above.
-                context: unsafe { result::primary_ctx::retain(device) }? as usize,
-                name: result::device::get_name(device)?,
-                sms: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u32,
-                capability: (
-                    attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
-                    attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
-                ),
-            })
+        let opening = failed("open the GPU");
+        let device = result::device::get(ordinal as i32).map_err(&opening)?;
+        // SAFETY: `device` has just come from the driver.
+        let attribute = |which| unsafe { result::device::get_attribute(device, which) }.map_err(&opening);
+        let name = result::device::get_name(device).map_err(&opening)?;
+        let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let Some(arch) = Arch::of(major, minor) else {
+            refuse!(Unavailable, "GPU {ordinal} ({name}) is sm_{major}{minor}; grouptile runs on sm_80 to sm_121");
         };
-        describe().map_err(failed("open the GPU"))
+        // SAFETY: as above.
+        let context = unsafe { result::primary_ctx::retain(device) }.map_err(&opening)? as usize;
+        Ok(Self { context, name, sms: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u32, arch })
     }
 
     /// Makes the device's context current until the guard is dropped.

@@ -44,7 +44,7 @@ impl Gpu {
     /// out. They should be those of [`Itinerary::new`].
     pub fn walk<D: AsRef<[u8]>>(self: &Arc<Self>, call: &Call<D>) -> Result<Vec<Tile>> {
         let mut call = crate::cpu::borrowed(call)?;
-        call.options.trace = true;
+        (call.options.trace, call.options.arch) = (true, self.arch());
         // Room for twice the expected tiles, so that a surplus shows too.
         let room = 2 * Itinerary::new(&call, &ends(&call)?, self.sms())?.tiles.len() + 1;
         let (resident, mut trace) = (self.upload(&call)?, self.allocate(16 * room)?);

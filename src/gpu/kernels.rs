@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::driver::{Device, Function};
 use crate::jit::{self, Key, Once};
-use crate::plan::{ARCH, Form, Plan, Ring, Variant};
+use crate::plan::{Form, Plan, Variant};
 use crate::{Epilogue, Reduce, Result, emit};
 
 /// A kernel that a [`Launch`](super::Launch) enqueues.
@@ -46,12 +46,13 @@ impl Kernels {
         let key = (epilogue.identity(), variant);
         self.planned.get_or_try_init(&key, || {
             let plan = Plan::of(epilogue.formula(), key.1.clone())?;
-            let (kind, threads) = match plan.variant.form {
-                Form::Rows { .. } => ("rows", Ring::THREADS),
-                Form::Wgrad => ("wgrad", Ring::THREADS),
-                Form::Stored => ("apply", 160),
+            let kind = match plan.variant.form {
+                Form::Rows { .. } => "rows",
+                Form::Wgrad => "wgrad",
+                Form::Stored => "apply",
             };
-            let mut loaded = self.load(device, &plan.emit(), emit::entry(&plan), kind, threads, plan.shared_bytes)?;
+            let mut loaded =
+                self.load(device, &plan.emit(), emit::entry(&plan), kind, plan.threads(), plan.shared_bytes)?;
             loaded.about.reduce = plan.reduce();
             Ok(Arc::new((plan, loaded)))
         })
@@ -76,7 +77,7 @@ impl Kernels {
         threads: u32,
         shared: u32,
     ) -> Result<Loaded> {
-        let jit::Compiled { key, cubin, .. } = jit::compile(cuda, ARCH)?;
+        let jit::Compiled { key, cubin, .. } = jit::compile(cuda, device.arch.word())?;
         let function = self.functions.get_or_try_init(&key, || device.enter()?.load(&cubin, &name, threads, shared))?;
         Ok(Loaded { function, about: Launched { name, kind, key, reduce: None } })
     }

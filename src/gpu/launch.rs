@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::driver::Current;
 use super::kernels::{Launched, Loaded};
 use super::layout::{ALIGNMENT, Address, Layout};
-use super::maps::Mapper;
+use super::maps::{Mapper, Role};
 use super::parameters::Struct;
 use super::totals::Fold;
 use super::{DevicePtr, Gpu, Stream};
@@ -14,6 +14,7 @@ use crate::emit::{MAX_FOLDS, REPACK_RUN, REPACK_THREADS};
 use crate::error::refuse;
 use crate::ir::Reduction;
 use crate::plan::{Form, Plan, Shape, Variant};
+use crate::schedule::Backend;
 use crate::{Result, Tensor};
 
 const NULL: DevicePtr = DevicePtr(0);
@@ -155,20 +156,16 @@ impl Run<'_> {
         self.launch.ends.map_or(NULL, |ends| self.resolve(ends))
     }
 
-    fn mapper<'a>(&'a self, layout: &'a Layout) -> Mapper<'a> {
-        Mapper {
-            current: self.current,
-            layout,
-            base: self.resolve(layout.address),
-            zeros: DevicePtr(self.counter.0 + 16),
-        }
+    fn map(&self, layout: &Layout, role: Role, to: &mut Struct) -> Result<()> {
+        let (base, zeros) = (self.resolve(layout.address), DevicePtr(self.counter.0 + 16));
+        Mapper { current: self.current, layout, base, zeros }.write(self.launch.kernel.0.variant.backend, role, to)
     }
 
     fn main(&self, bindings: &Bindings) -> Result<Grid> {
         let (plan, shape) = (&self.launch.kernel.0, &self.launch.shape);
         let mut arguments = Struct::default();
         for layout in &bindings.streams {
-            arguments.map(self.mapper(layout).stream()?);
+            self.map(layout, Role::Stream, &mut arguments)?;
         }
         for (layout, _) in bindings.streams.iter().zip(&plan.dock.streams).filter(|(_, stream)| stream.is_output) {
             arguments.pointer(self.resolve(layout.address)).longs(&[layout.line.stride * layout.dtype.size()]);
@@ -194,14 +191,21 @@ impl Run<'_> {
 
         let mut parameters = vec![arguments, problem];
         if let (Some([panels, rows]), Some(ring)) = (&bindings.operands, &plan.ring) {
-            let (panels, rows, mut operands) = (self.mapper(panels), self.mapper(rows), Struct::default());
+            let mut operands = Struct::default();
             if let Form::Rows { transposed } = plan.variant.form {
-                operands.map(if transposed { panels.transposed_panel(plan.atom()) } else { panels.panel() }?);
-                for height in (ring.step..=plan.walk.max_rows).step_by(ring.step as usize) {
-                    operands.map(rows.rows(height / ring.cluster)?);
+                self.map(
+                    panels,
+                    if transposed { Role::TransposedPanel(plan.atom()) } else { Role::Panel },
+                    &mut operands,
+                )?;
+                // The copy engine needs a map for each height.
+                let least = if plan.variant.backend == Backend::Hopper { ring.step } else { plan.walk.max_rows };
+                for height in (least..=plan.walk.max_rows).step_by(ring.step as usize) {
+                    self.map(rows, Role::Rows(height / ring.cluster), &mut operands)?;
                 }
             } else {
-                operands.map(panels.summed_rows(1)?).map(rows.summed_rows(ring.cluster)?);
+                self.map(panels, Role::Summed { shares: 1 }, &mut operands)?;
+                self.map(rows, Role::Summed { shares: ring.cluster }, &mut operands)?;
             }
             parameters.push(operands);
         }

@@ -1,10 +1,13 @@
-//! Tensor maps, each with the dimensions that the templates give coordinates for.
+//! Writes a tensor as the `TensorMap` of a back end: for Hopper with the dimensions that the templates give coordinates
+//! for, and otherwise as an address and strides.
 
 use super::DevicePtr;
 use super::driver::Current;
 use super::layout::{ALIGNMENT, Dimension, Layout};
+use super::parameters::Struct;
 use crate::Result;
 use crate::plan::{FRAGMENT_ROWS, PANEL};
+use crate::schedule::Backend;
 
 /// The length of one stage along the products.
 const DEPTH: u32 = 64;
@@ -13,6 +16,21 @@ const DEPTH: u32 = 64;
 const CLIP: usize = 1 << 30;
 
 pub type TensorMap = [u64; 16];
+
+/// What a kernel uses a tensor for.
+#[derive(Clone, Copy)]
+pub enum Role {
+    /// An input or output of the epilogue.
+    Stream,
+    /// A weight gradient's operand, of whose stage one block loads one in so many parts.
+    Summed { shares: u32 },
+    /// A row GEMM's `x`, so many rows at a time.
+    Rows(u32),
+    /// Weights whose `k` is contiguous.
+    Panel,
+    /// Weights whose `n` is contiguous, so many columns at a time.
+    TransposedPanel(u32),
+}
 
 /// A tensor with its address known.
 pub struct Mapper<'a> {
@@ -26,6 +44,26 @@ pub struct Mapper<'a> {
 const UNUSED: Dimension = Dimension { extent: 1, stride: 0 };
 
 impl Mapper<'_> {
+    pub fn write(&self, backend: Backend, role: Role, to: &mut Struct) -> Result<()> {
+        let Layout { batch, line, col, half, dtype, .. } = *self.layout;
+        if backend == Backend::Hopper {
+            to.map(match role {
+                Role::Stream => self.clipped(FRAGMENT_ROWS),
+                Role::Summed { shares } => self.clipped(DEPTH / shares),
+                Role::Rows(rows) => self.encode([(col, DEPTH), (line, rows)]),
+                Role::Panel => self.panel(),
+                Role::TransposedPanel(atom) => self.transposed_panel(atom),
+            }?);
+        } else {
+            let (inner, outer) = if let Role::Panel = role { (line, col) } else { (self.across().0, line) };
+            let plane = if half.extent > 1 { half } else { batch };
+            to.pointer(if self.layout.is_empty() { self.zeros } else { self.base });
+            to.longs(&[outer, plane, batch].map(|dimension| dimension.stride * dtype.size()));
+            to.words(&[inner.extent, dtype.size()]);
+        }
+        Ok(())
+    }
+
     /// Each dimension with its extent in a box, innermost first.
     fn encode<const N: usize>(&self, dimensions: [(Dimension, u32); N]) -> Result<TensorMap> {
         let (size, is_empty) = (self.layout.dtype.size(), self.layout.is_empty());
@@ -43,7 +81,7 @@ impl Mapper<'_> {
     }
 
     /// Boxes of 128 bytes by `rows` rows, which stop at any row that the kernel names.
-    pub fn clipped(&self, rows: u32) -> Result<TensorMap> {
+    fn clipped(&self, rows: u32) -> Result<TensorMap> {
         let ((col, half), size, line) = (self.across(), self.layout.dtype.size(), self.layout.line);
         let plane = if half.extent > 1 { half } else { self.layout.batch };
         // A single row may have any stride.
@@ -54,22 +92,8 @@ impl Mapper<'_> {
         self.encode([(col, 128 / size as u32), (clip, rows), (plane, 1), (end, 1), (wrap, 1)])
     }
 
-    pub fn stream(&self) -> Result<TensorMap> {
-        self.clipped(FRAGMENT_ROWS)
-    }
-
-    /// One of `shares` equal parts of a weight gradient's stage.
-    pub fn summed_rows(&self, shares: u32) -> Result<TensorMap> {
-        self.clipped(DEPTH / shares)
-    }
-
-    /// `rows` rows of a row GEMM's `x`, one stage deep.
-    pub fn rows(&self, rows: u32) -> Result<TensorMap> {
-        self.encode([(self.layout.col, DEPTH), (self.layout.line, rows)])
-    }
-
     /// A panel of weights whose `k` is contiguous. The box gathers the first halves, then the second ones.
-    pub fn panel(&self) -> Result<TensorMap> {
+    fn panel(&self) -> Result<TensorMap> {
         let Layout { batch, line, col, half, pairs, .. } = *self.layout;
         let (cols, block) = (PANEL / half.extent as u32, pairs.block(col.extent));
         let (within, blocks) = match self.layout.is_interleaved() {
@@ -81,7 +105,7 @@ impl Mapper<'_> {
     }
 
     /// `atom` columns of weights whose `n` is contiguous, one stage deep.
-    pub fn transposed_panel(&self, atom: u32) -> Result<TensorMap> {
+    fn transposed_panel(&self, atom: u32) -> Result<TensorMap> {
         let (col, half) = self.across();
         self.encode([(col, atom), (self.layout.line, DEPTH), (half, 1), (self.layout.batch, 1), (UNUSED, 1)])
     }

@@ -22,9 +22,8 @@ pub use hosted::Resident;
 pub use kernels::Launched;
 pub use launch::Launch;
 
-use crate::error::refuse;
 use crate::jit::Once;
-use crate::{Call, Result};
+use crate::{Arch, Call, Result};
 
 /// One GPU, through its primary context, which is the one that the CUDA runtime and PyTorch use.
 ///
@@ -42,14 +41,6 @@ impl Gpu {
     pub fn open(ordinal: usize) -> Result<Arc<Self>> {
         OPEN.get_or_try_init(&ordinal, || {
             let device = driver::Device::open(ordinal)?;
-            let (major, minor) = device.capability;
-            if major != 9 {
-                let name = &device.name;
-                refuse!(
-                    Unavailable,
-                    "GPU {ordinal} ({name}) is sm_{major}{minor}; grouptile needs a Hopper card (sm_90)"
-                );
-            }
             Ok(Arc::new(Self { scratch: scratch::Scratch::new(&device)?, kernels: Default::default(), device }))
         })
     }
@@ -57,6 +48,11 @@ impl Gpu {
     /// The card's name.
     pub fn name(&self) -> &str {
         &self.device.name
+    }
+
+    /// Its architecture.
+    pub fn arch(&self) -> Arch {
+        self.device.arch
     }
 
     /// The number of its multiprocessors.

@@ -15,7 +15,7 @@ use crate::{Along, Call, DType, Pairs, Reduce, Result, Tensor};
 
 pub fn launch(gpu: &Arc<Gpu>, call: &Call<DevicePtr>) -> Result<Launch> {
     let checked = Checked::new(call)?;
-    let kernel = gpu.kernels.planned(&gpu.device, &call.epilogue, Variant::of(&checked)?)?;
+    let kernel = gpu.kernels.planned(&gpu.device, &call.epilogue, Variant::of(&checked, gpu.arch())?)?;
     let (plan, outputs) = (&kernel.0, checked.named_outputs());
     let shape = Shape::new(plan, &checked, gpu.sms())?;
     let mut stager = Stager {
@@ -118,15 +118,18 @@ impl Stager<'_> {
         self.mapped(Layout::matrix(tensor), tensor.dtype, false)
     }
 
-    fn fits(&self, layout: &Layout, dtype: DType, lines_innermost: bool) -> bool {
-        layout.dtype == dtype && layout.has(self.plan.variant.pairs) && layout.is_addressable(lines_innermost)
+    fn fits(&self, layout: &Layout, dtype: DType, lines_innermost: bool, is_output: bool) -> bool {
+        // An output's rows are written and cleared 16 bytes at a time, even if there is only one.
+        let has_whole_rows = !is_output || (layout.line.stride * dtype.size()).is_multiple_of(ALIGNMENT);
+        layout.dtype == dtype
+            && layout.has(self.plan.variant.pairs)
+            && layout.is_addressable(lines_innermost)
+            && has_whole_rows
     }
 
-    /// For the copy engine.
+    /// For copies of 16 bytes.
     fn mapped(&mut self, layout: Layout, dtype: DType, lines_innermost: bool) -> Result<Layout> {
-        // An output's rows are cleared 16 bytes at a time, even if there is only one.
-        let clears_well = !layout.is_output() || (layout.line.stride * dtype.size()).is_multiple_of(ALIGNMENT);
-        match self.fits(&layout, dtype, lines_innermost) && clears_well {
+        match self.fits(&layout, dtype, lines_innermost, layout.is_output()) {
             true => Ok(layout),
             false => self.repack(layout, dtype, lines_innermost, ALIGNMENT / dtype.size()),
         }
@@ -136,7 +139,7 @@ impl Stager<'_> {
     fn grouped(&mut self, layout: Layout, dtype: DType, lines_innermost: bool, is_output: bool) -> Result<Layout> {
         let Some(listed) = self.listed else { return self.mapped(layout, dtype, lines_innermost) };
         if let Some((spanning, places)) = listed::spanning(layout, listed).filter(|_| self.plan.variant.listed)
-            && self.fits(&spanning, dtype, lines_innermost)
+            && self.fits(&spanning, dtype, lines_innermost, is_output)
         {
             self.places = places;
             return Ok(spanning);

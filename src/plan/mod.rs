@@ -3,11 +3,15 @@
 
 mod dock;
 pub mod hoist;
+mod memory;
+mod target;
 mod tiling;
 mod variant;
 mod walk;
 
 pub use dock::{Dock, Stream};
+pub use memory::TICKETS;
+pub use target::Arch;
 pub use tiling::Ring;
 pub use variant::{Form, Variant};
 pub use walk::{Shape, Tile, Walk};
@@ -15,7 +19,7 @@ pub use walk::{Shape, Tile, Walk};
 use crate::call::Checked;
 use crate::error::refuse;
 use crate::ir::{Across, Along, Formula, Reduction};
-use crate::schedule::Lines;
+use crate::schedule::{Backend, Lines};
 use crate::{Call, Reduce, Result};
 
 /// The rows of a register fragment, and the rows that share a slot.
@@ -24,9 +28,6 @@ pub const SUBTILE: u32 = 32;
 
 /// The product's columns that one warpgroup holds.
 pub const PANEL: u32 = 128;
-
-/// The target of the Hopper back end.
-pub const ARCH: &str = "sm_90a";
 
 /// How one kernel is built: its tiles, its pipeline and its shared memory.
 #[derive(Clone, Debug)]
@@ -68,7 +69,7 @@ pub enum Onto {
 impl Plan {
     /// Plans the GPU kernel of a call. Only the tensors' types and layouts matter, so their data may be `()`.
     pub fn new<D>(call: &Call<D>) -> Result<Self> {
-        Self::of(call.epilogue.formula(), Variant::of(&Checked::new(call)?)?)
+        Self::of(call.epilogue.formula(), Variant::of(&Checked::new(call)?, call.options.arch)?)
     }
 
     pub(crate) fn of(formula: &Formula, variant: Variant) -> Result<Self> {
@@ -106,7 +107,7 @@ impl Plan {
 
     /// The target that the CUDA C is for.
     pub fn arch(&self) -> &'static str {
-        ARCH
+        self.variant.arch.word()
     }
 
     /// How the kernel ends its reductions, if it has any.
@@ -117,6 +118,15 @@ impl Plan {
     /// Bytes of shared memory a block.
     pub fn shared_bytes(&self) -> u32 {
         self.shared_bytes
+    }
+
+    /// Threads a block.
+    pub(crate) fn threads(&self) -> u32 {
+        match (self.variant.backend, &self.ring) {
+            (Backend::Hopper, Some(_)) => 384,
+            (Backend::Hopper, None) => 160,
+            (Backend::Portable, ring) => 128 * ring.as_ref().map_or(1, |ring| ring.panels),
+        }
     }
 
     /// The columns of transposed weights that are loaded as one box. A box must not mix the halves of blocked pairs.
@@ -148,7 +158,12 @@ impl Itinerary {
         let Some(ring) = &plan.ring else { refuse!(Argument, "only a GEMM has a schedule") };
         let tiles = plan.walk.tiles(&Shape::new(&plan, &checked, sms)?, ends);
         let Lines { spare, reduce, .. } = checked.lines;
-        let lines = Lines { spare: spare.or(Some(0)), reduce, ..tiling::lines(&plan.walk, ring, &plan.dock) };
+        let lines = Lines {
+            backend: Some(plan.variant.backend),
+            spare: spare.or(Some(0)),
+            reduce,
+            ..tiling::lines(&plan.walk, ring, &plan.dock)
+        };
         Ok(Self { lines: lines.to_string(), tiles })
     }
 }

@@ -1,14 +1,14 @@
-//! Completes a schedule, and checks it against Hopper's registers and shared memory.
+//! Completes a schedule, and checks it against the card's registers and shared memory.
 
 use super::hoist::Hoisted;
+use super::memory::{Demand, Memory};
 use super::{Dock, FRAGMENT_ROWS, Form, Onto, PANEL, SUBTILE, Stream, Total, Variant, Walk};
 use crate::Result;
 use crate::error::refuse;
 use crate::ir::Formula;
-use crate::schedule::{Claim, Consumers, Heights, Lines, Loop, Mix, Order, Stages, TileShape};
+use crate::schedule::{Backend, Claim, Consumers, Heights, Lines, Loop, Mix, Order, Stages, TileShape};
 
 const KIB: u32 = 1024;
-const SHARED_LIMIT: u32 = 227 * KIB;
 
 /// What a consumer needs beside its accumulators, whatever the epilogue.
 const BASE_REGISTERS: u32 = 24;
@@ -28,25 +28,15 @@ pub struct Ring {
     /// Tile heights are its multiples.
     pub step: u32,
     pub stages: Stages,
-    pub bytes: u32,
+    pub memory: Memory,
     pub claim: Claim,
     pub heights: Heights,
 }
 
 impl Ring {
-    pub const TICKETS: u32 = 16;
+    /// What Hopper's warps may take, with `setmaxnreg`.
     pub const CONSUMER_REGISTERS: u32 = 232;
     pub const HELPER_REGISTERS: u32 = 40;
-    pub const THREADS: u32 = 384;
-    const MOST_STAGES: u32 = 8;
-
-    /// The tickets and the ring's barriers.
-    const BOOKKEEPING: u32 = Self::TICKETS * (32 + 8) + Self::MOST_STAGES * 16 + 8;
-
-    /// The most stages in flight.
-    pub fn most_stages(&self) -> u32 {
-        if let Stages::Exactly(count) = self.stages { count } else { Self::MOST_STAGES }
-    }
 }
 
 pub struct Tiling {
@@ -57,9 +47,9 @@ pub struct Tiling {
 }
 
 /// What the epilogue asks of a tile.
-struct Needs<'a> {
-    hoisted: &'a Hoisted,
-    units: u32,
+pub struct Needs<'a> {
+    pub hoisted: &'a Hoisted,
+    pub units: u32,
     /// Tiles must start at multiples of this.
     grain: u32,
 }
@@ -86,12 +76,17 @@ pub fn choose(
     let registers = partials.chain(staged).sum::<u32>() + tables as u32 + hoisted.element_width;
     let is_light = totals.is_empty() && 8 * units * hoisted.element_cost <= UNROLL_LIMIT && registers <= 28;
 
-    let mut dock = Dock { streams, buffers: 0, parcel: units, unrolled: is_light && variant.form != Form::Stored };
+    let mut dock = Dock {
+        streams,
+        buffers: 0,
+        parcel: units,
+        unrolled: is_light && variant.form != Form::Stored && variant.backend == Backend::Hopper,
+    };
     if dock.buffer_bytes() > 8 * KIB {
         dock.parcel = 1;
     }
     if variant.form == Form::Stored {
-        return stored(&needs, dock);
+        return stored(variant.arch.shared_bytes(1), &needs, dock);
     }
     // Fetched inputs must be asked for well ahead; outputs alone leave the room to the ring.
     dock.buffers = variant.lines.buffers.unwrap_or(if dock.fetched_bytes() > 0 { 3 } else { 2 });
@@ -106,15 +101,15 @@ pub fn choose(
 }
 
 /// Small blocks, of which several share a multiprocessor and hide each other's waits.
-fn stored(needs: &Needs, mut dock: Dock) -> Result<Tiling> {
+fn stored(limit: u32, needs: &Needs, mut dock: Dock) -> Result<Tiling> {
     let rows = 64;
     dock.buffers = (48 * KIB / dock.buffer_bytes()).clamp(2, rows / FRAGMENT_ROWS * needs.units / dock.parcel);
     let (staging, tables) = (dock.bytes(), needs.hoisted.bytes(rows, needs.units * 64));
-    if staging + tables > SHARED_LIMIT {
+    if staging + tables > limit {
         refuse!(
             Plan,
             "the epilogue has too many tensors for shared memory: {staging} bytes of buffers + {tables} of hoisted \
-             values is more than {SHARED_LIMIT}; split it in two"
+             values is more than {limit}; split it in two"
         );
     }
     let order = Order { loops: vec![Loop::Group, Loop::Row, Loop::Col], band: None };
@@ -128,37 +123,22 @@ fn stored(needs: &Needs, mut dock: Dock) -> Result<Tiling> {
 
 fn gemm(variant: &Variant, needs: &Needs, mut dock: Dock, tallest: u32) -> Result<Tiling> {
     let (lines, is_wgrad) = (&variant.lines, variant.form == Form::Wgrad);
-    let panels = panels(lines)?;
-    let mut rows = match lines.tile {
-        // A taller tile would spill this epilogue's registers.
-        Some(tile) => rows_of(tile, needs.grain)?.min(tallest),
-        None => tallest,
-    };
-    // A stage is freed only once the next is in use, and one may be lost where the ring wraps round.
-    let stages = lines.stages.unwrap_or(Stages::Auto);
-    let least_stages = if let Stages::Exactly(count) = stages { count.max(3) } else { 3 };
-    let ring_bytes = loop {
+    let (is_hopper, stages) = (variant.backend == Backend::Hopper, lines.stages.unwrap_or(Stages::Auto));
+    // Without room for two blocks on a multiprocessor, one block takes two panels.
+    let panels = panels(lines)?.unwrap_or(if is_hopper || variant.arch.shared_bytes(2) > 100 * KIB { 1 } else { 2 });
+    // A taller tile would spill this epilogue's registers.
+    let (tallest, usual) = if is_hopper { (tallest, tallest) } else { (tallest.min(160), tallest.min(128)) };
+    let mut rows = lines.tile.map_or(Ok(usual), |tile| rows_of(tile, needs.grain))?.min(tallest);
+    let memory = loop {
         // A weight gradient loads its rows in blocks of 64.
         if is_wgrad && rows > 64 {
             rows -= rows % 64;
         }
-        let stage = 128 * (panels * PANEL + if is_wgrad { rows.max(64) } else { rows });
-        let (staging, tables) = (2 * dock.bytes(), 2 * needs.hoisted.bytes(rows, needs.units * 64) + Ring::BOOKKEEPING);
-        let ring_bytes = SHARED_LIMIT.saturating_sub(staging + tables) / KIB * KIB;
-        if ring_bytes >= least_stages * stage {
-            break ring_bytes;
-        } else if lines.buffers.is_none() && dock.buffers > 2 {
-            dock.buffers -= 1;
-        } else if lines.tile.is_none() && rows > SUBTILE {
-            rows -= SUBTILE;
-        } else {
-            refuse!(
-                Plan,
-                "`tile {rows} x {}` does not fit in shared memory: {least_stages} stages x {stage} bytes + {staging} of \
-                 buffers + {tables} of tables = {}, and a block has {SHARED_LIMIT}",
-                panels * PANEL,
-                least_stages * stage + staging + tables
-            );
+        match (Demand { needs, dock: &dock, rows, panels, is_wgrad, stages }).fit(variant.backend, variant.arch) {
+            Ok(memory) => break memory,
+            Err(_) if lines.buffers.is_none() && dock.buffers > 2 => dock.buffers -= 1,
+            Err(_) if lines.tile.is_none() && rows > SUBTILE => rows -= SUBTILE,
+            Err(sum) => refuse!(Plan, "`tile {rows} x {}` does not fit in shared memory: {sum}", panels * PANEL),
         }
     };
 
@@ -166,14 +146,15 @@ fn gemm(variant: &Variant, needs: &Needs, mut dock: Dock, tallest: u32) -> Resul
     let step = match heights {
         Heights::Fixed => rows,
         Heights::Fitted if is_wgrad => rows.min(64),
+        Heights::Fitted if !is_hopper && rows % SUBTILE == 0 => SUBTILE,
         Heights::Fitted => FRAGMENT_ROWS,
     };
     let ring = Ring {
-        cluster: lines.cluster.unwrap_or(2),
+        cluster: if is_hopper { lines.cluster.unwrap_or(2) } else { 1 },
         panels,
         step,
         stages,
-        bytes: ring_bytes,
+        memory,
         claim: lines.claim.unwrap_or(Claim::Dynamic),
         heights,
     };
@@ -187,13 +168,14 @@ fn gemm(variant: &Variant, needs: &Needs, mut dock: Dock, tallest: u32) -> Resul
         // Someone who writes an order means that order.
         mix: lines.mix.unwrap_or(if lines.order.is_some() { Mix::Off } else { Mix::On }),
     };
-    Ok(Tiling { dock, walk, ring: Some(ring), shared_bytes: SHARED_LIMIT })
+    Ok(Tiling { dock, walk, ring: Some(ring), shared_bytes: memory.shared_bytes })
 }
 
-fn panels(lines: &Lines) -> Result<u32> {
+/// What the schedule says of the tile's width, if anything.
+fn panels(lines: &Lines) -> Result<Option<u32>> {
     let asked = lines.consumers.map(|consumers| if consumers == Consumers::Pingpong { 1 } else { 2 });
     match (lines.tile, lines.consumers) {
-        (None, _) => Ok(asked.unwrap_or(1)),
+        (None, _) => Ok(asked),
         (Some(tile), _) if tile.cols != PANEL && tile.cols != 2 * PANEL => refuse!(
             Plan,
             "`tile {tile}` cannot be built: a consumer holds {PANEL} columns and a block has two, so a tile has 128 \
@@ -203,7 +185,7 @@ fn panels(lines: &Lines) -> Result<u32> {
             Plan,
             "`tile {tile}` does not go with `consumers {consumers}`: pingpong tiles have 128 columns, and cooperative ones 256"
         ),
-        (Some(tile), _) => Ok(tile.cols / PANEL),
+        (Some(tile), _) => Ok(Some(tile.cols / PANEL)),
     }
 }
 

@@ -3,8 +3,8 @@
 use crate::call::{Argument, Checked, Operands};
 use crate::error::refuse;
 use crate::ir::Axes;
-use crate::schedule::Lines;
-use crate::{DType, Pairs, Result};
+use crate::schedule::{Backend, Lines};
+use crate::{Arch, DType, Pairs, Result};
 
 /// Where the product comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -20,6 +20,8 @@ pub enum Form {
 /// What the kernel itself sees. A tensor that is not like this is repacked on the way in or out.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Variant {
+    pub arch: Arch,
+    pub backend: Backend,
     pub form: Form,
     pub dtype: DType,
     pub pairs: Pairs,
@@ -36,7 +38,7 @@ impl Variant {
     /// The length of the table of places. A longer list is stacked by a copy.
     pub const MAX_LISTED: usize = 512;
 
-    pub fn of<D>(checked: &Checked<D>) -> Result<Self> {
+    pub fn of<D>(checked: &Checked<D>, arch: Arch) -> Result<Self> {
         let (call, dtype) = (checked.call, checked.dtype);
         let (form, operand) = match &call.operands {
             Operands::Linear { w, .. } => (Form::Rows { transposed: w.strides[1] == 1 && w.strides[2] != 1 }, "x"),
@@ -83,7 +85,18 @@ impl Variant {
         };
         let listed =
             form != Form::Stored && call.places.as_ref().is_some_and(|places| places.len() <= Self::MAX_LISTED);
-        Ok(Self { form, dtype, pairs, inputs, outputs, lines, listed, trace: call.options.trace })
+        Ok(Self {
+            arch,
+            backend: arch.backend(checked.lines.backend)?,
+            form,
+            dtype,
+            pairs,
+            inputs,
+            outputs,
+            lines,
+            listed,
+            trace: call.options.trace,
+        })
     }
 
     /// The length of a run of one half, or 0 for halves.

@@ -52,13 +52,14 @@ pub struct Shape {
 impl Shape {
     pub fn new<D>(plan: &Plan, checked: &Checked<D>, sms: u32) -> Result<Self> {
         let (sizes, is_wgrad) = (checked.sizes, plan.variant.form == Form::Wgrad);
-        let (cluster, panels) = plan.ring.as_ref().map_or((1, 1), |ring| (ring.cluster, ring.panels));
+        let (cluster, panels, resident) =
+            plan.ring.as_ref().map_or((1, 1, 1), |ring| (ring.cluster, ring.panels, ring.memory.resident));
         let (tile_cols, max_rows) = (plan.tile_cols() as usize, plan.walk.max_rows as usize);
         let cluster_cols = tile_cols * (cluster * panels) as usize;
         let col_tiles = sizes.cols.div_ceil(cluster_cols);
 
         let spare = checked.lines.spare.filter(|_| plan.ring.is_some()).unwrap_or(0);
-        let clusters = (sms.saturating_sub(spare) / cluster) as usize;
+        let clusters = (sms.saturating_sub(spare) / cluster * resident) as usize;
         if clusters == 0 {
             refuse!(
                 Plan,

@@ -82,7 +82,7 @@ pub fn prepare(
         framework_deterministic,
         schedule: schedule.map(|schedule| schedule.get().0.clone()),
         kernel: Some(kernel.parse()?),
-        trace: false,
+        ..Options::default()
     };
 
     call.places = places.map(|places| places.into_iter().map(DevicePtr).collect());

@@ -39,6 +39,14 @@ template <class Op> DEVICE float meet(float first, float second, u32 bit) {
 DEVICE u64 row_slot(const Site& site) { return site.tile.row / SUBTILE + site.top / SUBTILE + site.tile.group; }
 DEVICE u64 col_set(const Site& site) { return site.tile.col / TILE_COLS * 4 + site.warp; }
 
+// The lane's number, read afresh. Addresses made from it cannot be lifted out of the loop, where they would hold
+// registers that the accumulators need.
+DEVICE u32 fresh_lane() {
+  u32 lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
+
 template <class Op, int COUNT>
 struct Partials {
   float held[COUNT];
@@ -80,7 +88,7 @@ struct OntoCol : Partials<Op, 2 * UNITS> {
     float total = meet<Op>(held[0], held[1], 1);
     if constexpr (UNITS == 2) total = meet<Op>(total, meet<Op>(held[2], held[3], 1), 2);
     else total = meet<Op>(total, 2);
-    u32 lane = lane_id(), unit = lane / 2 % 2, col = site.tile.col + unit * UNIT_COLS + site.octet(lane % 2) * 8 + lane / 4;
+    u32 lane = fresh_lane(), unit = lane / 2 % 2, col = site.tile.col + unit * UNIT_COLS + site.octet(lane % 2) * 8 + lane / 4;
     u64 width = HALVES * site.p.cols, at = HALVES == 1 ? col : position(site.p.cols, col, HALF);
     if (unit < UNITS && col < site.p.cols) deposit<Op>(to, row_slot(site) * width + at, BY_GROUP * site.tile.group * width + at, total);
     this->reset();

@@ -1,6 +1,6 @@
 // ---- Streams: tensors as large as the product, which pass through shared memory a unit at a time ----
 
-constexpr u32 PART_BYTES = FRAGMENT_ROWS * 128;  // a *part* is one box of the copy engine: 16 swizzled rows of 128 bytes
+constexpr u32 PART_BYTES = FRAGMENT_ROWS * 128;  // a *part* is copied as one box: 16 swizzled rows of 128 bytes
 
 // All the memory of an output, for clearing the rows that belong to no group.
 struct Plane { char* data; u64 pitch; };
@@ -11,19 +11,9 @@ DEVICE void clear_rows(const Plane& plane, u32 from, u32 to, u64 thread, u64 thr
     *reinterpret_cast<uint4*>(plane.data + at) = {};
 }
 
-DEVICE u32 load_word(u32 from) {
-  u32 word;
-  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(from) : "memory");
-  return word;
-}
-DEVICE void store_word(u32 to, u32 word) { asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(word) : "memory"); }
 DEVICE void load_transposed(u32 from, u32 (&words)[4]) {
   asm volatile("ldmatrix.sync.aligned.x4.trans.m8n8.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(from) : "memory");
-}
-DEVICE void store_transposed(u32 to, const u32 (&words)[4]) {
-  asm volatile("stmatrix.sync.aligned.x4.trans.m8n8.shared.b16 [%0], {%1,%2,%3,%4};"
-               ::"r"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
 }
 
 // Where a unit lies. Its rows stop at `end`. A weight gradient has a `matrix` for each group.

@@ -4,7 +4,6 @@
 // loads a share of those for all.
 
 // An operand is either `depth`-contiguous, as rows of 128 bytes, or *transposed*: in atoms of ATOM columns by DEPTH.
-constexpr bool PANELS_TRANSPOSED = {{panels_transposed}};
 constexpr u32 ATOM = {{atom}}, ATOM_BYTES = ATOM * DEPTH * 2;
 
 struct Operands { TensorMap panels, rows[WGRAD ? 1 : MAX_ROWS / STEP]; };  // a box has a fixed size, so a map for each height

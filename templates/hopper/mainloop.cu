@@ -1,7 +1,5 @@
 // ---- The mainloop: one chain of accumulators, in ascending order ----
 
-using Accumulators = float[2][MAX_ROWS / 2];
-
 // wgmma's shape is part of the instruction, so there is one for each height. It adds to `d` only if `keep`.
 template <u32 HEIGHT> DEVICE void wgmma(float* d, u64 a, u64 b, u32 keep);
 #define EIGHT(n) "+f"(d[n]), "+f"(d[n + 1]), "+f"(d[n + 2]), "+f"(d[n + 3]), "+f"(d[n + 4]), "+f"(d[n + 5]), "+f"(d[n + 6]), "+f"(d[n + 7])
@@ -80,40 +78,4 @@ DEVICE void multiply(Accumulators& acc, const Problem& p, const Ticket& t, u32 c
 #pragma unroll
   for (u32 i = 0; i < HEIGHT / 2; ++i) asm volatile("" : "+f"(acc[0][i]), "+f"(acc[1][i])::"memory");
   release(stage - 1);
-}
-
-// Registers cannot be indexed, so a rolled loop picks its fragment with a jump.
-template <u32 INDEX>
-DEVICE void copy_fragment(Fragment& to, const Accumulators& acc) {
-#pragma unroll
-  for (int i = 0; i < 16; ++i) {
-    if constexpr (UNROLLED) to[i / 8][i % 8] = acc[i / 8][8 * INDEX + i % 8];
-    else asm volatile("mov.f32 %0, %1;" : "=f"(to[i / 8][i % 8]) : "f"(acc[i / 8][8 * INDEX + i % 8]));
-  }
-}
-
-// WOVEN weights leave the two halves of a column in neighbouring lanes. Each lane trades for both halves of its own.
-DEVICE void unweave(Fragment& fragment) {
-  u32 lane = lane_id(), even = (lane & 12) * 2 + lane % 4;
-  bool odd = lane & 4, upper = lane & 16;
-  Fragment halves;
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const float* from = fragment[i / 2 % 2] + (i & 5);
-    float a = __shfl_sync(ALL_LANES, odd ? from[2] : from[0], even + 4 * upper);
-    float b = __shfl_sync(ALL_LANES, odd ? from[0] : from[2], even + 4 * !upper);
-    halves[0][i] = upper ? b : a, halves[1][i] = upper ? a : b;
-  }
-#pragma unroll
-  for (int i = 0; i < 16; ++i) fragment[i / 8][i % 8] = halves[i / 8][i % 8];
-}
-
-DEVICE void pick_fragment(Fragment& to, const Accumulators& acc, u32 index) {
-  switch (index) {
-{{#each fragments}}
-    case {{this}}: copy_fragment<{{this}}>(to, acc); break;
-{{/each}}
-    default: copy_fragment<0>(to, acc);
-  }
-  if constexpr (WOVEN) unweave(to);
 }

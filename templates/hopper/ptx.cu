@@ -2,10 +2,7 @@
 
 struct alignas(64) TensorMap { u64 opaque[16]; };
 
-DEVICE u32 address(const void* shared) { return u32(__cvta_generic_to_shared(shared)); }
-
-// These two tell ptxas that all lanes agree, or that one lane acts, so operands stay in uniform registers.
-DEVICE u32 uniform(u32 value, u32 lane = 0) { return __shfl_sync(ALL_LANES, value, lane); }
+// This tells ptxas that one lane acts, so operands stay in uniform registers.
 DEVICE bool elect() {
   u32 chosen;
   asm volatile("{ .reg .pred p; elect.sync _|p, ~0; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
@@ -50,3 +47,8 @@ DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "me
 // Waits until the committed stores have left shared memory.
 DEVICE void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 DEVICE void show_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE void store_transposed(u32 to, const u32 (&words)[4]) {
+  asm volatile("stmatrix.sync.aligned.x4.trans.m8n8.shared.b16 [%0], {%1,%2,%3,%4};"
+               ::"r"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+}

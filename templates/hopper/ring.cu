@@ -1,16 +1,9 @@
 // ---- What the roles of a block share ----
 
-constexpr u32 CLUSTER = {{cluster}};  // blocks that share a tile's rows
-constexpr u32 PANELS = {{panels}};    // of 128 product columns, in a block's tile: with 2, both consumers work on it
-constexpr u32 STEP = {{step}};        // tile heights are its multiples
 constexpr u32 STAGES = {{stages}};    // the most that the ring holds at once
 constexpr u32 RING_BYTES = {{ring_bytes}};
 constexpr u32 TICKETS = {{tickets}};  // more than the scheduler can run ahead, so none is overwritten unread
-constexpr u32 LIGHT_ROWS = {{light_rows}}, KEPT_LIGHTS = {{kept_lights}};
-
-constexpr u32 DEPTH = 64;  // of one stage, along the products
-constexpr u32 PANEL_BYTES = 128 * DEPTH * 2, CLUSTER_COLS = CLUSTER * PANELS * TILE_COLS;
-constexpr u32 TURNS = 2 / PANELS;  // a consumer takes one ticket in so many
+constexpr u32 TURNS = 2 / PANELS;  // a consumer takes one ticket in so many: with two panels, both work on every tile
 
 // A stage is only as long as its tile needs, so short tiles get a deeper pipeline. One that would cross the ring's end
 // starts at 0 instead; all three roles follow that rule. A weight gradient's rows come in blocks of 64.

@@ -1,7 +1,5 @@
 // ---- The roles ----
 
-constexpr bool DYNAMIC = {{dynamic}};  // clusters draw tiles from a counter; otherwise they stride through the walk
-constexpr bool TRACED = {{traced}};
 constexpr u32 LEAD = 6;  // the next tile is drawn this many stages before it is needed
 
 DEVICE void schedule(const Arguments& arguments, const Problem& p) {
@@ -19,9 +17,7 @@ DEVICE void schedule(const Arguments& arguments, const Problem& p) {
     for (u32 step = 0, bytes = stage_bytes(t.height()); step < t.steps(p); ++step, head += bytes)
       if (head + bytes > RING_BYTES) head = 0;
     wait(SHARED.wanted, turn);
-    // One draw follows each tile, so the last draw of all wraps the counter to 0 for the next launch.
-    if (lane_id() == 0) index = clusters + (DYNAMIC ? atomicInc(p.counter, walk.total - 1) : index);
-    index = uniform(index);
+    index = next_index(p, index, walk.total, clusters);
   }
   post(turn, {}), post(turn + 1, {});  // one for each consumer
 }
@@ -75,7 +71,7 @@ DEVICE void ferry(const Arguments& arguments, const Problem& p, u32 rank, u32 co
   for (u32 turn = consumer % TURNS;; turn += TURNS) {
     const Ticket t = take(turn);
     if (!t.tile.rows) return;
-    carry(arguments, p, t.part(rank, consumer % PANELS), berth);
+    berth.carry(arguments, p, t.part(rank, consumer % PANELS));
   }
 }
 

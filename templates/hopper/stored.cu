@@ -1,5 +1,3 @@
-// ---- The epilogue alone: a block for each tile, whose product is one more stream ----
-
 struct Shared {
   Staging staging;
   Dock dock;
@@ -7,23 +5,6 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 extern __shared__ __align__(1024) Shared dynamic_shared[];
 #define SHARED dynamic_shared[0]
-
-// As with slots, the group that starts at row s has its row tiles from s / MAX_ROWS + group on. So the host can size
-// the grid without reading the offsets, and some blocks get no rows. Even bad offsets give a tile that is in bounds.
-DEVICE Tile find_tile(const Problem& p) {
-  const u32 index = blockIdx.x / p.col_tiles;
-  auto first_tile = [&](u32 group) { return start_of(p, group) / MAX_ROWS + group; };
-  u32 group = 0;
-  for (u32 span = p.groups; span > 1;) {  // a search that splits 32 ways, a lane each
-    span = ceil_div(span, 32);
-    u32 probe = group + lane_id() * span;
-    group += span * (31 - __clz(__ballot_sync(ALL_LANES, probe < p.groups && first_tile(probe) <= index) | 1));
-  }
-  u32 start = start_of(p, group), end = start_of(p, group + 1), above = index - first_tile(group);
-  u32 row = start + above * MAX_ROWS;
-  bool exists = is_sound(p, start, end) && above < ceil_div(end - start, MAX_ROWS);
-  return {uniform(group), blockIdx.x % p.col_tiles * TILE_COLS, uniform(row), uniform(exists ? min(MAX_ROWS, end - row) : 0)};
-}
 
 extern "C" __global__ __launch_bounds__(160)
 void {{entry}}(const __grid_constant__ Arguments arguments, const __grid_constant__ Problem p) {
@@ -33,7 +14,7 @@ void {{entry}}(const __grid_constant__ Arguments arguments, const __grid_constan
   __syncthreads();
   Berth berth{SHARED.dock, SHARED.staging};
   if (warp == 4) {
-    if (tile.rows) carry(arguments, p, tile, berth);
+    if (tile.rows) berth.carry(arguments, p, tile);
     if (blockIdx.x == 0) report_bad_offsets(p);
   } else {
     Epilogue::clear_tail(arguments, p, u64(blockIdx.x) * 128 + threadIdx.x, u64(gridDim.x) * 128);

@@ -1,0 +1,89 @@
+//! How each back end spends a block's shared memory.
+
+use super::tiling::Needs;
+use super::{Arch, Dock, PANEL};
+use crate::schedule::{Backend, Stages};
+
+const KIB: u32 = 1024;
+
+/// Hopper's tickets, and the most stages that its ring holds at once.
+pub const TICKETS: u32 = 16;
+const MOST_STAGES: u32 = 8;
+
+/// A GEMM's tile, with all else that takes shared memory.
+pub struct Demand<'a> {
+    pub needs: &'a Needs<'a>,
+    pub dock: &'a Dock,
+    pub rows: u32,
+    pub panels: u32,
+    pub is_wgrad: bool,
+    pub stages: Stages,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Memory {
+    /// The most stages in flight.
+    pub stages: u32,
+    pub ring_bytes: u32,
+    pub shared_bytes: u32,
+    /// Blocks on one multiprocessor.
+    pub resident: u32,
+}
+
+impl Demand<'_> {
+    /// On failure, the sum that does not fit.
+    pub fn fit(&self, backend: Backend, arch: Arch) -> Result<Memory, String> {
+        match backend {
+            Backend::Hopper => self.hopper(arch.shared_bytes(1)),
+            // Two blocks hide each other's epilogues, if each still has a pipeline.
+            Backend::Portable => match self.portable(arch, 2, 3) {
+                Ok(memory) if self.panels == 1 => Ok(memory),
+                _ => self.portable(arch, 1, 2),
+            },
+        }
+    }
+
+    fn stage(&self) -> u32 {
+        128 * (self.panels * PANEL + if self.is_wgrad { self.rows.next_multiple_of(64) } else { self.rows })
+    }
+
+    fn hoisted(&self) -> u32 {
+        self.needs.hoisted.bytes(self.rows, self.needs.units * 64)
+    }
+
+    /// The ring takes all that is left. A stage is freed only once the next is in use, and one may be lost where the
+    /// ring wraps round, so it needs room for three.
+    fn hopper(&self, limit: u32) -> Result<Memory, String> {
+        let (least, most) =
+            if let Stages::Exactly(count) = self.stages { (count.max(3), count) } else { (3, MOST_STAGES) };
+        let (stage, buffers) = (self.stage(), 2 * self.dock.bytes());
+        let tables = 2 * self.hoisted() + TICKETS * (32 + 8) + MOST_STAGES * 16 + 8;
+        let ring_bytes = limit.saturating_sub(buffers + tables) / KIB * KIB;
+        if ring_bytes < least * stage {
+            let sum = least * stage + buffers + tables;
+            return Err(format!(
+                "{least} stages x {stage} bytes + {buffers} of buffers + {tables} of tables = {sum}, and a block has {limit}"
+            ));
+        }
+        Ok(Memory { stages: most, ring_bytes, shared_bytes: limit, resident: 1 })
+    }
+
+    /// The buffers take the ring's place once the product is done.
+    fn portable(&self, arch: Arch, resident: u32, least: u32) -> Result<Memory, String> {
+        let (limit, stage) = (arch.shared_bytes(resident), self.stage());
+        let buffers = self.panels * self.dock.buffers * self.dock.buffer_bytes();
+        let tables = self.panels * self.hoisted() + 32 * 64 + 64; // a `Walk` for each lane, and two jobs
+        let stages = match self.stages {
+            Stages::Exactly(count) => count,
+            Stages::Auto => (limit.saturating_sub(tables) / stage).clamp(least, 4),
+        };
+        let shared_bytes = (stages * stage).max(buffers) + tables;
+        if shared_bytes > limit {
+            return Err(format!(
+                "the larger of {stages} stages x {stage} bytes and {buffers} of buffers, + {tables} of tables = \
+                 {shared_bytes}, and a block of {arch} has {limit}"
+            ));
+        }
+        Ok(Memory { stages, ring_bytes: stages * stage, shared_bytes, resident })
+    }
+}

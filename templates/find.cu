@@ -1,0 +1,18 @@
+// ---- The epilogue alone: a block for each tile, whose product is one more stream ----
+
+// As with slots, the group that starts at row s has its row tiles from s / MAX_ROWS + group on. So the host can size
+// the grid without reading the offsets, and some blocks get no rows. Even bad offsets give a tile that is in bounds.
+DEVICE Tile find_tile(const Problem& p) {
+  const u32 index = blockIdx.x / p.col_tiles;
+  auto first_tile = [&](u32 group) { return start_of(p, group) / MAX_ROWS + group; };
+  u32 group = 0;
+  for (u32 span = p.groups; span > 1;) {  // a search that splits 32 ways, a lane each
+    span = ceil_div(span, 32);
+    u32 probe = group + lane_id() * span;
+    group += span * (31 - __clz(__ballot_sync(ALL_LANES, probe < p.groups && first_tile(probe) <= index) | 1));
+  }
+  u32 start = start_of(p, group), end = start_of(p, group + 1), above = index - first_tile(group);
+  u32 row = start + above * MAX_ROWS;
+  bool exists = is_sound(p, start, end) && above < ceil_div(end - start, MAX_ROWS);
+  return {uniform(group), blockIdx.x % p.col_tiles * TILE_COLS, uniform(row), uniform(exists ? min(MAX_ROWS, end - row) : 0)};
+}

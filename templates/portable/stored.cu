@@ -1,0 +1,19 @@
+struct Shared {
+  Staging staging;
+  Hoisted hoisted;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+extern __shared__ __align__(1024) Shared dynamic_shared[];
+#define SHARED dynamic_shared[0]
+
+extern "C" __global__ __launch_bounds__(128)
+void {{entry}}(const __grid_constant__ Arguments arguments, const __grid_constant__ Problem p) {
+  const u32 warp = uniform(threadIdx.x / 32);
+  const Tile tile = find_tile(p);
+  Epilogue::clear_tail(arguments, p, u64(blockIdx.x) * 128 + threadIdx.x, u64(gridDim.x) * 128);
+  if (blockIdx.x == 0 && warp == 1) report_bad_offsets(p);
+  if (!tile.rows) return;
+  if (HOISTS && warp == 0) hoist(arguments, p, tile, SHARED.hoisted);
+  Berth berth{arguments, p, tile, SHARED.hoisted, SHARED.staging};
+  finish(arguments, p, tile, berth, warp % 4, [](Fragment&, u32) {});
+}
