@@ -3,7 +3,7 @@
 import os
 import sys
 
-from . import _native, nn
+from . import _native, _transformers_hook, nn
 from ._epilogue import Bound, Epilogue
 from ._expert import expert_mlp
 from ._functional import apply, grouped_linear, grouped_wgrad, offsets
@@ -25,6 +25,8 @@ gelu = Epilogue.built_in("gelu")
 gelu_tanh = Epilogue.built_in("gelu_tanh")
 silu = Epilogue.built_in("silu")
 relu = Epilogue.built_in("relu")
+
+_transformers_hook.install()
 
 __all__ = [
     "Bound",
