@@ -19,6 +19,11 @@ def _axes(text: str) -> tuple[str, ...]:
     return tuple(text.strip("[]").split(", ")) if text else ()
 
 
+@cache
+def _tuple_type(names: tuple[str, ...]) -> Callable[..., Any]:
+    return namedtuple("Outputs", names, rename=True)  # type: ignore[misc]
+
+
 class Epilogue:
     """What to compute from each element of a grouped product, written in the `.gt` language.
 
@@ -34,20 +39,27 @@ class Epilogue:
             raise TypeError(f"`text` is a {type(text).__name__}; expected a str (for a file, use `Epilogue.load`)")
         self._adopt(_native.Program.parse(text, name))
 
-    def _adopt(self, program: _native.Program) -> None:
+    def _adopt(self, program: _native.Program, key: str | None = None) -> None:
         self._program = program
+        # What `named` rebuilds it from in any process: the derivations that led here, a bar, and the text.
+        self._key = key or f"|{program.text}"
         self.name = program.name
         self.inputs = tuple(name for name, _ in program.inputs)
         self.outputs = tuple(name for name, _, _ in program.outputs)
         self._differentiable = tuple(flows for _, _, flows in program.outputs)
         self._input_axes = {name: _axes(axes) for name, axes in program.inputs}
         self._output_axes = tuple(_axes(axes) for _, axes, _ in program.outputs)
+        self._results = _tuple_type(self.outputs)
+        self._mlp_results = _tuple_type(("y", *self.outputs[1:]))
 
     @classmethod
-    def _of(cls, program: _native.Program) -> Epilogue:
+    def _of(cls, program: _native.Program, key: str | None = None) -> Epilogue:
         epilogue = cls.__new__(cls)
-        epilogue._adopt(program)
+        epilogue._adopt(program, key)
         return epilogue
+
+    def _derived(self, how: str, program: _native.Program) -> Epilogue:
+        return Epilogue._of(program, f"{how} {self._key}")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], name: str | None = None) -> Epilogue:
@@ -82,19 +94,25 @@ class Epilogue:
 
     @cached_property
     def _backward(self) -> Backward:
-        return Backward.of(*self._program.backward())
+        program, seeds = self._program.backward()
+        return Backward(self._derived("_backward", program), seeds)
 
     @cached_property
     def _fused_backward(self) -> Backward:
-        return Backward.of(*self._program.fused_backward())
+        program, seeds = self._program.fused_backward()
+        return Backward(self._derived("_fused_backward", program), seeds)
 
     @cached_property
     def _expert(self) -> Epilogue:
-        return Epilogue._of(self._program.expert())
+        return self._derived("_expert", self._program.expert())
 
     @cached_property
     def _keeping_product(self) -> Epilogue:
-        return Epilogue._of(self._program.keeping_product())
+        return self._derived("_keeping_product", self._program.keeping_product())
+
+    @cached_property
+    def _fc2(self) -> Epilogue:
+        return self._derived("_fc2", self._program.for_kernel("fc2"))
 
 
 class Bound(NamedTuple):
@@ -110,10 +128,6 @@ class Backward(NamedTuple):
     epilogue: Epilogue
     seeds: Sequence[str | None]  # for each output of the forward, the input that takes its gradient
 
-    @staticmethod
-    def of(program: _native.Program, seeds: Sequence[str | None]) -> Backward:
-        return Backward(Epilogue._of(program), seeds)
-
     def arguments(self, forward_inputs: dict[str, Value], gradients: Sequence[Tensor | None]) -> dict[str, Value]:
         """What it reads of the forward's inputs and of the outputs' gradients."""
         read = {name: value for name, value in forward_inputs.items() if name in self.epilogue.inputs}
@@ -121,7 +135,7 @@ class Backward(NamedTuple):
 
 
 LINEAR = Epilogue._of(_native.Program.linear())
-FC2 = Epilogue._of(LINEAR._program.for_kernel("fc2"))
+FC2 = LINEAR._fc2
 
 
 def bound(act: Epilogue | Bound) -> Bound:
@@ -132,17 +146,11 @@ def bound(act: Epilogue | Bound) -> Bound:
     raise TypeError(f"`act` is a {type(act).__name__}; expected an Epilogue, bound or not")
 
 
-@lru_cache(maxsize=256)
-def parsed_schedule(epilogue: Epilogue, text: str) -> _native.Schedule:
-    """`text` laid over the epilogue's own schedule."""
-    return epilogue._program.schedule(text)
-
-
-@cache
-def _tuple_type(names: tuple[str, ...]) -> Callable[..., Any]:
-    return namedtuple("Outputs", names, rename=True)  # type: ignore[misc]
-
-
-def results(names: tuple[str, ...], tensors: Sequence[Tensor]) -> Any:
-    """One tensor, or a named tuple of several."""
-    return tensors[0] if len(names) == 1 else _tuple_type(names)(*tensors)
+@lru_cache(maxsize=1024)
+def named(key: str) -> Epilogue:
+    """The epilogue that has this `_key`."""
+    if key.startswith("|"):
+        return LINEAR if key == LINEAR._key else Epilogue(key[1:])
+    how, _, origin = key.partition(" ")
+    derived: Epilogue | Backward = getattr(named(origin), how)
+    return derived.epilogue if isinstance(derived, Backward) else derived

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import _gradients as gradients
-from ._epilogue import Bound, Epilogue, bound, results
-from ._launch import beside, require_tensor
+from . import _operators as operators
+from ._epilogue import Bound, Epilogue, Value, bound
+from ._launch import beside, is_watched, require_tensor
+from ._rehearsal import rehearse
+from ._routing import Routing, combine, gather
 from ._step import Step
+from ._weights import Weight, autocast, joined, parts_of
+from ._wgrad import Destination
 
 
 def expert_mlp(
     x: Tensor,
-    w1: Tensor,
-    w2: Tensor,
+    w1: Weight,
+    w2: Weight,
     offs: Tensor,
     act: Epilogue | Bound,
     *,
@@ -26,56 +32,182 @@ def expert_mlp(
     pairs: str = "halves",
     deterministic: bool | None = None,
     schedule: str | None = None,
+    main_grad: bool = False,
 ) -> Any:
     """`prob * (act(x @ w1.T + bias1) @ w2.T + bias2)` for each group, in two kernels and a backward of four.
 
-    The first output of `act` feeds `w2`. Any others follow `y` in a named tuple.
+    The first output of `act` feeds `w2`. Any others follow `y` in a named tuple. For weights that are lists, and for
+    `main_grad`, see `grouped_linear`.
     """
     act = bound(act)
-    x, w1, w2 = require_tensor("x", x), require_tensor("w1", w1), require_tensor("w2", w2)
-    offs = beside(offs, x)
-    options: dict[str, Any] = {"pairs": pairs, "deterministic": deterministic, "schedule": schedule}
-    if gradients.needs_autograd(x, w1, w2, prob, bias1, bias2, *act.inputs.values()):
-        tensors, _ = gradients.split(act.inputs)
-        outputs = _ExpertMlp.apply(act, options, offs, x, w1, w2, prob, bias1, bias2, *tensors.values())
+    operands = (require_tensor("x", x), parts_of("w1", w1), parts_of("w2", w2), offs, prob, bias1, bias2)
+    if not torch.compiler.is_compiling():
+        outputs = mlp(*operands, act, pairs, deterministic, schedule, main_grad)
+    elif main_grad:
+        outputs = operators.uncompiled(mlp)(*operands, act, pairs, deterministic, schedule, main_grad)
     else:
-        step = Step(offs, act, prob=prob, bias1=bias1, bias2=bias2, **options)
-        h, *further = step.fc1(x, w1, keep_product=False)
-        outputs = [step.fc2(h, w2), *further]
-    return results(("y", *act.epilogue.outputs[1:]), outputs)
+        outputs = torch.ops.grouptile.expert_mlp(*operands, *operators.shared(act, x, pairs, deterministic, schedule))
+    return act.epilogue._mlp_results(*outputs) if len(outputs) > 1 else outputs[0]
+
+
+def mlp(
+    x: Tensor,
+    w1: list[Tensor],
+    w2: list[Tensor],
+    offs: Tensor,
+    prob: Tensor | None,
+    bias1: Tensor | None,
+    bias2: Tensor | None,
+    act: Bound,
+    pairs: str,
+    deterministic: bool | None,
+    schedule: str | None,
+    main_grad: bool = False,
+    routing: Routing | None = None,
+) -> Sequence[Tensor]:
+    """With `routing`, `x` and `y` have a row for each token, and `prob` is in the order of the choices."""
+    for name, value in (("prob", prob), ("bias1", bias1), ("bias2", bias2)):
+        if value is not None:
+            require_tensor(name, value)
+    values, numbers = gradients.split(act.inputs)
+    trains = gradients.needs_autograd(x, prob, bias1, bias2, *values.values(), *w1, *w2)
+    owners = (w1, w2) if gradients.wants_main_grad(main_grad) and trains else (None, None)
+    x, (w1, w2) = autocast(x, w1, w2)
+    options = {"pairs": pairs, "deterministic": deterministic, "schedule": schedule}
+    destinations = Destination.of("w1", w1, owners[0]), Destination.of("w2", w2, owners[1])
+    plan = _Plan(act.epilogue, numbers, tuple(values), options, *destinations)
+    offs, tensors = beside(offs, x), (x, prob, bias1, bias2, *values.values(), *w1, *w2)
+    if _compiles(x) and not is_watched(x, offs, *tensors):
+        needs = tuple(trains and tensor is not None and tensor.requires_grad for tensor in tensors)
+        plan.rehearse(offs, routing, tensors, needs)
+    if trains:
+        outputs: Sequence[Tensor] = _ExpertMlp.apply(plan, offs, routing, *tensors)
+        return outputs
+    return plan.forward(offs, routing, tensors, False)
+
+
+def _compiles(x: Tensor) -> bool:
+    return x.is_cuda
+
+
+class _Plan(NamedTuple):
+    """A call without its tensors. Those are `x, prob, bias1, bias2`, the inputs of `act`, `w1`'s and `w2`'s."""
+
+    epilogue: Epilogue
+    numbers: dict[str, Value]
+    names: tuple[str, ...]  # of the inputs of `act` that are tensors
+    options: dict[str, Any]
+    dw1: Destination
+    dw2: Destination
+    rehearsal: list[tuple[Any, ...]] | None = None
+
+    def spans(self) -> tuple[slice, slice]:
+        """Where `w1` and `w2` are among the tensors."""
+        start = 4 + len(self.names)
+        return slice(start, start + self.dw1.parts), slice(start + self.dw1.parts, None)
+
+    def step(self, offs: Tensor, routing: Routing | None, tensors: Sequence[Any], again: bool) -> Step:
+        _, prob, bias1, bias2, *values = tensors
+        prob = prob if routing is None else gather(prob, routing.choices, again)
+        act = Bound(self.epilogue, self.numbers | dict(zip(self.names, values)))
+        step = Step(offs, act, prob=prob, bias1=bias1, bias2=bias2, **self.options)
+        if self.rehearsal is not None:
+            step._settings = step._settings._replace(rehearsal=self.rehearsal)
+        return step
+
+    def forward(self, offs: Tensor, routing: Routing | None, tensors: Sequence[Any], keep: bool) -> list[Tensor]:
+        """The outputs, then the product if it is kept."""
+        step, x, (in_w1, in_w2) = self.step(offs, routing, tensors, False), tensors[0], self.spans()
+        h, *rest = step.fc1(x if routing is None else gather(x, routing.tokens), joined(tensors[in_w1]), keep)
+        y = step.fc2(h, joined(tensors[in_w2]))
+        del h
+        return [y if routing is None else combine(y, routing.rows), *rest]
+
+    def backward(
+        self,
+        offs: Tensor,
+        routing: Routing | None,
+        tensors: Sequence[Any],
+        product: Tensor,
+        given: Sequence[Tensor | None],
+        needs: Sequence[bool],
+    ) -> list[Tensor | None]:
+        """A gradient for each tensor. Whatever has a row for each choice is dropped as soon as it has been used."""
+        step, (in_w1, in_w2), (dy, *further) = self.step(offs, routing, tensors, True), self.spans(), given
+        w2, needs_w1, needs_w2 = joined(tensors[in_w2]), any(needs[in_w1]), any(needs[in_w2])
+        if dy is None:
+            dy = product.new_zeros(product.shape[0], w2.shape[1])
+        elif routing is not None:
+            dy = gather(dy, routing.tokens)
+
+        labels = ("dprob", "dbias1", "dbias2", *(f"act.{name}" for name in self.names))
+        asked = zip(("dc", "h", *labels), (needs[0] or needs_w1, needs_w2, *needs[1:]))
+        found = step.dact(dy, w2, product, [label for label, needed in asked if needed], further)
+        result: list[Tensor | None] = [None, *(found.get(label) for label in labels)]
+        result += [None] * (self.dw1.parts + self.dw2.parts)
+        if needs_w2:
+            result[in_w2] = self.dw2.gradients(dy, found.pop("h"), offs, step._settings, "dw2")
+        del dy
+        if needs[0]:
+            dx = step.dx(found["dc"], joined(tensors[in_w1]))
+            result[0] = dx if routing is None else combine(dx, routing.rows)
+            del dx
+        if needs_w1:
+            x = tensors[0] if routing is None else gather(tensors[0], routing.tokens, True)
+            result[in_w1] = self.dw1.gradients(found["dc"], x, offs, step._settings, "dw1")
+        if routing is not None and needs[1]:
+            result[1] = gather(found["dprob"], routing.rows.view(-1))
+        return result
+
+    def rehearse(self, offs: Tensor, routing: Routing | None, tensors: Sequence[Any], needs: Sequence[bool]) -> None:
+        """Has the step's kernels compiled together, if they may be new. A wrong guess costs time and nothing else."""
+        x, (in_w1, in_w2) = tensors[0], self.spans()
+        rows = x.shape[:1].numel() if routing is None else len(routing.tokens)
+        w1, w2 = tensors[in_w1.start], tensors[in_w2.start]
+        key: Hashable = (
+            (self.epilogue._key, self.names, *self.numbers, *map(repr, self.options.values())),
+            (x.device, rows.bit_length(), offs.dtype, torch.are_deterministic_algorithms_enabled()),
+            (w1.shape, w1.stride(), w2.shape, w2.stride(), self.dw1.owners is None, needs),
+            *(None if tensor is None else tensor.dtype for tensor in tensors[: in_w1.start]),
+        )
+
+        def step(calls: list[tuple[Any, ...]]) -> None:
+            plan, stand_ins = self._replace(rehearsal=calls), list(tensors)
+            if routing is not None:
+                stand_ins[:2] = x.new_empty(rows, x.shape[1]), tensors[1].new_empty(rows)
+            with torch.no_grad():
+                outputs = plan.forward(offs, None, stand_ins, any(needs))
+                if any(needs):
+                    given = [out if flows else None for out, flows in zip(outputs, self.epilogue._differentiable)]
+                    plan.backward(offs, None, stand_ins, outputs[-1], given, needs)
+
+        rehearse(key, step)
 
 
 class _ExpertMlp(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, act: Bound, options: dict[str, Any], offs: Tensor, x: Tensor, w1: Tensor, w2: Tensor, *rest: Tensor
-    ) -> tuple[Tensor, ...]:
-        step = Step(offs, act, prob=rest[0], bias1=rest[1], bias2=rest[2], **options)
-        h, *further, product = step.fc1(x, w1)
-        outputs = (step.fc2(h, w2), *further)
-        gradients.begin_forward(ctx, act.epilogue, outputs)
+    def forward(ctx: Any, plan: _Plan, offs: Tensor, routing: Routing | None, *tensors: Tensor) -> tuple[Tensor, ...]:
+        *outputs, product = plan.forward(offs, routing, tensors, True)
+        gradients.begin_forward(ctx, plan.epilogue, outputs)
 
-        tensors, ctx.numbers = gradients.split(act.inputs)
-        ctx.epilogue, ctx.names, ctx.options = act.epilogue, tuple(tensors), options
-        ctx.w1_transposed = gradients.is_transposed(w1)
-        needs_x, needs_w1 = ctx.needs_input_grad[3:5]
-        ctx.save_for_backward(offs, x if needs_w1 else None, w1 if needs_x else None, w2, product, *rest)
-        return outputs
+        needs, (in_w1, _) = ctx.needs_input_grad[3:], plan.spans()
+        kept: list[Tensor | None] = list(tensors)
+        if not any(needs[in_w1]):
+            kept[0] = None
+        if not needs[0]:
+            kept[in_w1] = [None] * plan.dw1.parts
+        ctx.plan = plan
+        ctx.save_for_backward(offs, product, *(routing or [None] * 3), *kept)
+        return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor | None, *further: Tensor | None) -> tuple[Tensor | None, ...]:
-        gradients.begin_backward("expert_mlp")
-        offs, x, w1, w2, product, prob, bias1, bias2, *values = ctx.saved_tensors
-        act = Bound(ctx.epilogue, ctx.numbers | dict(zip(ctx.names, values)))
-        step = Step(offs, act, prob=prob, bias1=bias1, bias2=bias2, **ctx.options)
-        if dy is None:
-            dy = product.new_zeros(len(product), w2.shape[1])
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        offs, product, choices, tokens, rows, *tensors = ctx.saved_tensors
+        routing = None if rows is None else Routing(choices, tokens, rows)
+        gradients.begin_backward("expert_mlp" if routing is None else "moe")
+        return None, None, None, *ctx.plan.backward(offs, routing, tensors, product, given, ctx.needs_input_grad[3:])
 
-        needs_x, needs_w1, needs_w2, *needs = ctx.needs_input_grad[3:]
-        labels = ("dprob", "dbias1", "dbias2", *(f"act.{name}" for name in ctx.names))
-        asked = zip(("dc", "h", *labels), (needs_x or needs_w1, needs_w2, *needs))
-        found = step.dact(dy, w2, product, [label for label, needed in asked if needed], further)
-        dw2 = step.dw2(dy, found.pop("h"), gradients.is_transposed(w2)) if needs_w2 else None
-        dx = step.dx(found["dc"], w1) if needs_x else None
-        dw1 = step.dw1(found["dc"], x, ctx.w1_transposed) if needs_w1 else None
-        return None, None, None, dx, dw1, dw2, *(found.get(label) for label in labels)
+
+operators.define(
+    "expert_mlp", "Tensor x, Tensor[] w1, Tensor[] w2, Tensor offs, Tensor? prob, Tensor? bias1, Tensor? bias2", mlp
+)

@@ -9,8 +9,13 @@ import torch
 from torch import Tensor
 
 from . import _gradients as gradients
-from ._epilogue import LINEAR, Bound, Epilogue, bound, results
+from . import _operators as operators
+from ._epilogue import LINEAR, Bound, Epilogue, bound
 from ._launch import Settings, beside, launch, require_tensor
+from ._weights import Operand, Weight, autocast, joined, parts_of
+from ._wgrad import Destination, weight_gradient, write_gradient
+
+_PLAIN = Bound(LINEAR, {})
 
 
 def offsets(sizes: Tensor | Sequence[int], device: torch.device | str | None = None) -> Tensor:
@@ -25,21 +30,30 @@ def offsets(sizes: Tensor | Sequence[int], device: torch.device | str | None = N
 
 def grouped_linear(
     x: Tensor,
-    w: Tensor,
+    w: Weight,
     offs: Tensor,
     act: Epilogue | Bound | None = None,
     *,
     pairs: str = "halves",
     deterministic: bool | None = None,
     schedule: str | None = None,
+    main_grad: bool = False,
 ) -> Any:
     """`act(x @ w[group].T)` in one kernel, for `x[rows, k]`, `w[groups, n, k]` and end rows `offs[groups]`.
 
-    Returns a tensor, or a named tuple if `act` has several outputs.
+    `w` may be a list of `[n, k]` tensors. With `main_grad`, its gradient is added to the float32 attribute
+    `main_grad` of each of its tensors. Returns a tensor, or a named tuple if `act` has several outputs.
     """
-    act = bound(LINEAR if act is None else act)
-    settings = Settings.of(act.epilogue, pairs, deterministic, schedule)
-    return _run(act, require_tensor("x", x), require_tensor("w", w), beside(offs, x), settings)
+    act = _PLAIN if act is None else bound(act)
+    x, parts = require_tensor("x", x), parts_of("w", w)
+    if not torch.compiler.is_compiling():
+        outputs = _linear(x, parts, offs, act, pairs, deterministic, schedule, main_grad)
+    elif main_grad:
+        outputs = operators.uncompiled(_linear)(x, parts, offs, act, pairs, deterministic, schedule, main_grad)
+    else:
+        shared = operators.shared(act, x, pairs, deterministic, schedule)
+        outputs = torch.ops.grouptile.grouped_linear(x, parts, offs, *shared)
+    return act.epilogue._results(*outputs) if len(outputs) > 1 else outputs[0]
 
 
 def apply(
@@ -52,32 +66,63 @@ def apply(
     schedule: str | None = None,
 ) -> Any:
     """The epilogue alone, with `c[rows, n]` as its product. Without `offs`, all rows are one group."""
-    act = bound(act)
+    act, c = bound(act), require_tensor("c", c)
+    if torch.compiler.is_compiling():
+        outputs = torch.ops.grouptile.apply(c, offs, *operators.shared(act, c, pairs, deterministic, schedule))
+    else:
+        outputs = _apply(c, offs, act, pairs, deterministic, schedule)
+    return act.epilogue._results(*outputs) if len(outputs) > 1 else outputs[0]
+
+
+def _linear(
+    x: Tensor,
+    w: list[Tensor],
+    offs: Tensor,
+    act: Bound,
+    pairs: str,
+    deterministic: bool | None,
+    schedule: str | None,
+    main_grad: bool = False,
+) -> Any:
+    epilogue, inputs = act
+    settings, offs = Settings.of(epilogue, pairs, deterministic, schedule), beside(offs, x)
+    owners = w if gradients.wants_main_grad(main_grad) else None
+    if torch._C._is_any_autocast_enabled():
+        x, [w] = autocast(x, w)
+    if not gradients.needs_autograd(x, *w, *inputs.values()):
+        return launch("linear", epilogue, {"x": x, "w": joined(w)}, offs, inputs, settings, "fc1")
+    return _Fused.apply(
+        act, settings, Destination.of("w", w, owners), offs, x, *gradients.split(inputs)[0].values(), *w
+    )
+
+
+def _apply(
+    c: Tensor, offs: Tensor | None, act: Bound, pairs: str, deterministic: bool | None, schedule: str | None
+) -> Any:
     settings = Settings.of(act.epilogue, pairs, deterministic, schedule)
-    return _run(act, require_tensor("c", c), None, None if offs is None else beside(offs, c), settings)
+    offs = None if offs is None else beside(offs, c)
+    if not gradients.needs_autograd(c, *act.inputs.values()):
+        return _forward(act, c, None, offs, settings)
+    return _Fused.apply(act, settings, None, offs, c, *gradients.split(act.inputs)[0].values())
 
 
-def _forward(act: Bound, x: Tensor, w: Tensor | None, offs: Tensor | None, settings: Settings) -> list[Tensor]:
+def _forward(act: Bound, x: Tensor, w: Operand | None, offs: Tensor | None, settings: Settings) -> list[Tensor]:
     if w is None:
         return launch("apply", act.epilogue, {"c": x}, offs, act.inputs, settings, "fc1")
     return launch("linear", act.epilogue, {"x": x, "w": w}, offs, act.inputs, settings, "fc1")
 
 
-def _run(act: Bound, x: Tensor, w: Tensor | None, offs: Tensor | None, settings: Settings) -> Any:
-    if not gradients.needs_autograd(x, w, *act.inputs.values()):
-        return results(act.epilogue.outputs, _forward(act, x, w, offs, settings))
-    tensors, _ = gradients.split(act.inputs)
-    return results(act.epilogue.outputs, _Fused.apply(act, settings, offs, x, w, *tensors.values()))
-
-
 class _Fused(torch.autograd.Function):
-    """`grouped_linear`, or without `w`, `apply`."""
+    """`grouped_linear`, or without a weight, `apply`. After `x` come the tensors of `act`, then the weight's."""
 
     @staticmethod
     def forward(
-        ctx: Any, act: Bound, settings: Settings, offs: Tensor | None, x: Tensor, w: Tensor | None, *values: Tensor
+        ctx: Any, act: Bound, settings: Settings, dw: Destination | None, offs: Tensor | None, x: Tensor, *rest: Tensor
     ) -> tuple[Tensor, ...]:
         epilogue = act.epilogue
+        tensors, ctx.numbers = gradients.split(act.inputs)
+        parts = rest[len(tensors) :]
+        w = joined(parts) if parts else None
         reads = epilogue._backward.epilogue.inputs
         product = x if w is None and epilogue.inputs[0] in reads else None
         if w is not None and epilogue.inputs[0] in reads:
@@ -86,22 +131,23 @@ class _Fused(torch.autograd.Function):
             outputs = _forward(act, x, w, offs, settings)
         gradients.begin_forward(ctx, epilogue, outputs)
 
-        tensors, ctx.numbers = gradients.split(act.inputs)
-        ctx.epilogue, ctx.settings, ctx.dtype = epilogue, settings, x.dtype
+        ctx.epilogue, ctx.settings, ctx.dtype, ctx.dw = epilogue, settings, x.dtype, dw
         ctx.layouts = {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
         ctx.output_layouts = [(output.shape, output.dtype, output.device) for output in outputs]
-        ctx.transposed = None if w is None else gradients.is_transposed(w)
-        needs_x, needs_w = ctx.needs_input_grad[3:5]
-        read = (value if name in reads else None for name, value in zip(tensors, values))
-        ctx.save_for_backward(offs, x if needs_w else None, w if needs_x else None, product, *read)
+        needs_x, *needs = ctx.needs_input_grad[4:]
+        read = (value if name in reads else None for name, value in zip(tensors, rest))
+        ctx.save_for_backward(
+            offs, x if any(needs[len(tensors) :]) else None, product, *read, *(parts if needs_x else ())
+        )
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        gradients.begin_backward("apply" if ctx.transposed is None else "grouped_linear")
+        gradients.begin_backward("apply" if ctx.dw is None else "grouped_linear")
         epilogue, settings, upstream = ctx.epilogue, ctx.settings, list(given)
-        offs, x, w, product, *values = ctx.saved_tensors
-        needs_x, needs_w, *needs = ctx.needs_input_grad[3:]
+        offs, x, product, *values = ctx.saved_tensors
+        needs_x, *needs = ctx.needs_input_grad[4:]
+        parts, needs_w = values[len(ctx.layouts) :], any(needs[len(ctx.layouts) :])
         acc = epilogue.inputs[0]
         if product is None:  # then an output's gradient leads the pass, and cannot be left out
             lead = epilogue._backward.seeds.index(epilogue._backward.epilogue.inputs[0])
@@ -117,12 +163,12 @@ class _Fused(torch.autograd.Function):
             saved = {name: value for name, value in zip((acc, *ctx.layouts), (product, *values)) if value is not None}
             found = gradients.through_epilogue(epilogue, saved | ctx.numbers, upstream, wanted, offs, settings)
 
-        dx, dw = found.get(acc), None
-        if ctx.transposed is not None:
-            dx = gradients.input_gradient(found[acc], w, offs, settings) if needs_x else None
-            dw = gradients.weight_gradient(found[acc], x, offs, ctx.transposed, settings, "dw1") if needs_w else None
+        dx, dw = found.get(acc), [None] * (len(needs) - len(ctx.layouts))
+        if ctx.dw is not None:
+            dx = gradients.input_gradient(found[acc], joined(parts), offs, settings) if needs_x else None
+            dw = ctx.dw.gradients(found[acc], x, offs, settings, "dw1") if needs_w else dw
         rest = (found[name].view(shape) if name in found else None for name, (shape, _) in ctx.layouts.items())
-        return None, None, None, dx, dw, *rest
+        return None, None, None, None, dx, *rest, *dw
 
 
 def grouped_wgrad(
@@ -141,32 +187,42 @@ def grouped_wgrad(
     The result overwrites `out`, or with `accumulate` is added to it. Either of the last two dimensions of `out` may
     be the contiguous one. Without `out`, the result has type `dtype`, by default that of the operands.
     """
-    settings = Settings.of(LINEAR, "halves", deterministic, schedule)
-    operands = {"dy": require_tensor("dy", dy), "x": require_tensor("x", x)}
-    offs = beside(offs, dy)
+    dy, x, offs = require_tensor("dy", dy), require_tensor("x", x), require_tensor("offs", offs)
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"`dtype` is {dtype!r}; expected a floating-point torch.dtype")
     if out is None:
         if accumulate:
             raise ValueError("`accumulate` needs an `out` to add to")
-        return launch("wgrad", LINEAR, operands, offs, {}, settings, "dw1", {"dw": dtype})[0]
-
-    if require_tensor("out", out).device != dy.device:
+    elif require_tensor("out", out).device != dy.device:
         raise ValueError(f"`out` is on {out.device}; expected {dy.device}, where `dy` is")
-    if not out.is_floating_point() or dtype not in (None, out.dtype):
+    elif not out.is_floating_point() or dtype not in (None, out.dtype):
         raise TypeError(f"`out` has type {out.dtype}; expected {dtype or 'a floating-point type'}")
-    if out.shape != (expected := (*offs.shape, *dy.shape[1:], *x.shape[1:])) or out.ndim != 3:
+    elif out.shape != (expected := (*offs.shape, *dy.shape[1:], *x.shape[1:])) or out.ndim != 3:
         raise ValueError(f"`out` has shape {list(out.shape)}; expected [groups, n, k], which is {list(expected)}")
-    target = out.detach()
-    if gradients.is_transposed(out):
-        target, operands = target.mT, {"x": x, "dy": dy}
-    is_direct = target.is_contiguous() and target.data_ptr() % 16 == 0
-    onto = {"onto": target.contiguous()} if accumulate else {}
-    [dw] = launch(
-        "wgrad", LINEAR, operands, offs, onto, settings, "dw1", {"dw": out.dtype}, target if is_direct else None
-    )
-    if is_direct:
-        torch.autograd.graph.increment_version(out)
-    else:
-        target.copy_(dw)
+
+    if torch.compiler.is_compiling():
+        shared = operators.shared(_PLAIN, dy, "halves", deterministic, schedule)
+        onto, dtype = out if accumulate else None, dtype if out is None else out.dtype
+        dw: Tensor = torch.ops.grouptile.grouped_wgrad(dy, x, offs, onto, dtype, *shared)[0]
+        if out is None:
+            return dw
+        out.detach().copy_(dw)
+        return out
+    settings = Settings.of(LINEAR, "halves", deterministic, schedule)
+    if out is None:
+        return weight_gradient(dy, x, beside(offs, dy), False, settings, "dw1", dtype)
+    write_gradient(out, dy, x, beside(offs, dy), accumulate, settings, "dw1")
     return out
+
+
+def _wgrad(
+    dy: Tensor, x: Tensor, offs: Tensor, onto: Tensor | None, dtype: torch.dtype | None, _: Bound, *options: Any
+) -> list[Tensor]:
+    inputs = {} if onto is None else {"onto": onto.contiguous()}
+    settings = Settings.of(LINEAR, *options)
+    return launch("wgrad", LINEAR, {"dy": dy, "x": x}, beside(offs, dy), inputs, settings, "dw1", {"dw": dtype})
+
+
+operators.define("grouped_linear", "Tensor x, Tensor[] w, Tensor offs", _linear)
+operators.define("apply", "Tensor c, Tensor? offs", _apply)
+operators.define("grouped_wgrad", "Tensor dy, Tensor x, Tensor offs, Tensor? onto, ScalarType? dtype", _wgrad)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ._epilogue import LINEAR, Epilogue, Value
 from ._launch import Settings, launch
+from ._weights import Operand
 
 
 def split(inputs: Mapping[str, Value]) -> tuple[dict[str, Tensor], dict[str, Value]]:
@@ -19,7 +20,17 @@ def split(inputs: Mapping[str, Value]) -> tuple[dict[str, Tensor], dict[str, Val
 
 
 def needs_autograd(*values: object) -> bool:
-    return torch.is_grad_enabled() and any(isinstance(value, Tensor) and value.requires_grad for value in values)
+    if torch.is_grad_enabled():
+        for value in values:  # twice as fast as `any`
+            if isinstance(value, Tensor) and value.requires_grad:
+                return True
+    return False
+
+
+def wants_main_grad(main_grad: object) -> bool:
+    if not isinstance(main_grad, bool):
+        raise TypeError(f"`main_grad` is a {type(main_grad).__name__}; expected True or False")
+    return main_grad
 
 
 def begin_forward(ctx: Any, epilogue: Epilogue, outputs: Sequence[Tensor]) -> None:
@@ -53,16 +64,5 @@ def through_epilogue(
     )
 
 
-def input_gradient(dc: Tensor, w: Tensor, offs: Tensor, settings: Settings) -> Tensor:
+def input_gradient(dc: Tensor, w: Operand, offs: Tensor, settings: Settings) -> Tensor:
     return launch("linear", LINEAR, {"dc": dc, "w": w.mT}, offs, {}, settings, "dx")[0]
-
-
-def is_transposed(w: Tensor) -> bool:
-    """Whether `n`, and not `k`, is the contiguous dimension of `[groups, n, k]`."""
-    return w.stride(1) == 1 and w.stride(2) != 1
-
-
-def weight_gradient(dy: Tensor, x: Tensor, offs: Tensor, transposed: bool, settings: Settings, kernel: str) -> Tensor:
-    if transposed:
-        return weight_gradient(x, dy, offs, False, settings, kernel).mT
-    return launch("wgrad", LINEAR, {"dy": dy, "x": x}, offs, {}, settings, kernel)[0]

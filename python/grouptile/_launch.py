@@ -2,21 +2,36 @@
 
 from __future__ import annotations
 
+import json
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import _native
-from ._epilogue import Epilogue, Value, parsed_schedule
+from ._epilogue import Epilogue, Value
+from ._weights import Matrices, Operand
 
 # In the order of Rust's `DType`.
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-_DTYPES = (*_FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
+DTYPES = (*_FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
+
+_ORDINARY = frozenset({Tensor, torch.nn.Parameter, float, int, type(None)})
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+
+
+def check_options(pairs: object, deterministic: object, schedule: object) -> None:
+    if not isinstance(pairs, str):
+        raise TypeError(f"`pairs` is {pairs!r}; expected 'halves' or 'interleave:N'")
+    if deterministic is not None and not isinstance(deterministic, bool):
+        raise TypeError(f"`deterministic` is {deterministic!r}; expected True, False or None")
+    if schedule is not None and not isinstance(schedule, str):
+        raise TypeError(f"`schedule` is {schedule!r}; expected text, such as 'tile 128 x 128'")
 
 
 class Settings(NamedTuple):
@@ -24,17 +39,19 @@ class Settings(NamedTuple):
 
     pairs: str
     deterministic: bool | None
-    schedule: _native.Schedule
+    schedule: _native.Schedule  # the call's text, laid over the epilogue's own
+    source: tuple[str, str]  # that epilogue's key, and that text
+    rehearsal: list[tuple[Any, ...]] | None = None  # takes the arguments of `prepare`, and then nothing runs
 
     @staticmethod
     def of(epilogue: Epilogue, pairs: str, deterministic: bool | None, schedule: str | None) -> Settings:
-        if not isinstance(pairs, str):
-            raise TypeError(f"`pairs` is {pairs!r}; expected 'halves' or 'interleave:N'")
-        if not isinstance(deterministic, bool | None):
-            raise TypeError(f"`deterministic` is {deterministic!r}; expected True, False or None")
-        if not isinstance(schedule, str | None):
-            raise TypeError(f"`schedule` is {schedule!r}; expected text, such as 'tile 128 x 128'")
-        return Settings(pairs, deterministic, parsed_schedule(epilogue, schedule or ""))
+        check_options(pairs, deterministic, schedule)
+        return _settings(epilogue, pairs, deterministic, schedule or "")
+
+
+@lru_cache(maxsize=256)
+def _settings(epilogue: Epilogue, pairs: str, deterministic: bool | None, schedule: str) -> Settings:
+    return Settings(pairs, deterministic, epilogue._program.schedule(schedule), (epilogue._key, schedule))
 
 
 class Launched(NamedTuple):
@@ -74,92 +91,184 @@ def require_tensor(name: str, value: object) -> Tensor:
     return value
 
 
-def _code(name: str, dtype: torch.dtype) -> int:
+def require_number(name: str, value: object) -> float:
+    if not isinstance(value, (float, int, numbers.Real)):
+        raise TypeError(f"`{name}` is a {type(value).__name__}; expected a tensor or a number")
+    return float(value)
+
+
+def code_of(name: str, dtype: torch.dtype) -> int:
     if dtype not in _CODES:
         raise TypeError(f"`{name}` has type {dtype}; expected bf16, f16, f32, f64, bool, uint8 or a signed integer")
     return _CODES[dtype]
 
 
-def _describe(name: str, value: object, device: torch.device) -> tuple[int, int, Sequence[int], Sequence[int]]:
-    tensor = require_tensor(name, value)
+def _describe(name: str, tensor: Tensor, device: torch.device) -> tuple[int, int, Sequence[int], Sequence[int]]:
     if tensor.device != device:
         raise ValueError(f"`{name}` is on {tensor.device}; expected {device}, where the first operand is")
     if tensor.layout is not torch.strided or tensor.is_neg():
         raise TypeError(f"`{name}` is sparse or lazily negated; expected an ordinary dense tensor")
-    return tensor.data_ptr(), _code(name, tensor.dtype), tensor.shape, tensor.stride()
+    code = _CODES.get(tensor.dtype)
+    return tensor.data_ptr(), code_of(name, tensor.dtype) if code is None else code, tensor.shape, tensor.stride()
+
+
+def places_of(matrices: Matrices) -> list[int] | None:
+    """Each matrix's address, if a kernel can use them all where they lie."""
+    first, strides = matrices.first, matrices.parts[0].stride()
+    if any(part.layout is not torch.strided or part.is_neg() or part.stride() != strides for part in matrices.parts):
+        return None
+    places = [part.data_ptr() for part in matrices.parts]
+    usable = first.is_cpu or _native.can_list(places, code_of("w", first.dtype), first.shape, first.stride())
+    return places if usable else None
+
+
+def _describe_stack(name: str, matrices: Matrices, device: torch.device) -> Any:
+    return *_describe(name, matrices.first, device)[:2], matrices.shape, matrices.stride()
 
 
 def beside(offs: Tensor, operand: Tensor) -> Tensor:
     """Offsets on the operand's device. Those that come from the CPU are checked on the way."""
     if require_tensor("offs", offs).is_cpu and operand.is_cuda and operand.ndim > 0:
-        _native.check_offsets(_describe("offs", offs, offs.device), len(operand))
+        if type(offs) in _ORDINARY:
+            _native.check_offsets(_describe("offs", offs, offs.device), len(operand))
         return offs.to(operand.device)
     return offs
+
+
+def is_watched(first: Tensor, *others: object) -> bool:
+    """Whether a call must go through PyTorch's dispatcher: for a mode, a tensor subclass or the meta device."""
+    if _dispatch_modes() or first.is_meta or type(first) not in _ORDINARY:
+        return True
+    return not _ORDINARY.issuperset(map(type, others)) and any(
+        is_watched(*other.parts) if isinstance(other, Matrices) else isinstance(other, Tensor) and is_watched(other)
+        for other in others
+    )
 
 
 def launch(
     form: str,
     epilogue: Epilogue,
-    operands: Mapping[str, Tensor],
+    operands: Mapping[str, Any],
     offs: Tensor | None,
     inputs: Mapping[str, Value],
     settings: Settings,
     kernel: str,
     wanted: Mapping[str, torch.dtype | None] | None = None,
-    into: Tensor | None = None,
 ) -> list[Tensor]:
-    """Runs one native call, and returns its outputs in the epilogue's order.
+    """Runs one native call, and returns its outputs in the epilogue's order. `wanted` picks outputs and their types.
 
-    `wanted` picks outputs and their types. `into` is a contiguous tensor to take the only output.
+    Where PyTorch has to see the call, it becomes the operator `grouptile::launch`: tensors, and the rest as text.
     """
-    device = next(iter(operands.values())).device
-    if device.type not in ("cpu", "cuda"):
-        raise ValueError(f"`{next(iter(operands))}` is on {device}; expected the CPU or a CUDA device")
-    first, *second = (_describe(name, operand, device) for name, operand in operands.items())
+    first, *second = operands.values()
+    if not is_watched(first, *second, offs, *inputs.values()):
+        return run(form, epilogue, operands, offs, inputs, settings, kernel, wanted)
+
+    tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
+    listed = second[0] if second and isinstance(second[0], Matrices) else None
+    call = {
+        "form": form,
+        "kernel": kernel,
+        "operands": list(operands),
+        "flipped": None if listed is None else listed.flipped,
+        "offs": offs is not None,
+        "tensors": list(tensors),
+        "numbers": {name: require_number(name, value) for name, value in inputs.items() if name not in tensors},
+        "wanted": {name: None if dtype is None else code_of(name, dtype) for name, dtype in (wanted or {}).items()},
+        "settings": [settings.pairs, settings.deterministic, *settings.source],
+        "epilogue": epilogue._key,
+    }
+    ends = [] if offs is None else [require_tensor("offs", offs)]
+    arguments = [first, *ends, *tensors.values(), *(second if listed is None else listed.parts)]
+    outputs: list[Tensor] = torch.ops.grouptile.launch.default(json.dumps(call), arguments)
+    return outputs
+
+
+def run(
+    form: str,
+    epilogue: Epilogue,
+    operands: Mapping[str, Any],
+    offs: Tensor | None,
+    inputs: Mapping[str, Value],
+    settings: Settings,
+    kernel: str,
+    wanted: Mapping[str, torch.dtype | None] | None = None,
+    into: Operand | None = None,
+    accumulate: bool = False,
+) -> list[Tensor]:
+    """`launch`, on tensors that have memory.
+
+    `into` takes a weight gradient in place of a new tensor: contiguous, or contiguous matrices that have places.
+    """
+    lead, *others = operands
+    first = operands[lead]
+    device, ordinal = first.device, first.get_device() if first.is_cuda else None
+    if ordinal is None and not first.is_cpu:
+        raise ValueError(f"`{lead}` is on {device}; expected the CPU or a CUDA device")
+    described, second, places = _describe(lead, first, device), None, None
+    for name in others:
+        operand = operands[name]
+        if type(operand) is Matrices and (places := places_of(operand)):
+            second = _describe_stack(name, operand, device)
+        else:
+            operand = operand.stacked() if type(operand) is Matrices else require_tensor(name, operand)
+            second = _describe(name, operand, device)
     tensors, constants = [], []
     for name, value in inputs.items():
         if isinstance(value, Tensor):
             tensors.append((name, _describe(name, value, device)))
-        elif isinstance(value, numbers.Real):
-            constants.append((name, float(value)))
         else:
-            raise TypeError(f"`{name}` is a {type(value).__name__}; expected a tensor or a number")
-    pairs, deterministic, schedule = settings
-    prepared = _native.prepare(
+            constants.append((name, require_number(name, value)))
+    if into is not None:
+        places = [part.data_ptr() for part in into.parts] if isinstance(into, Matrices) else None
+        onto = _describe_stack("out", into, device) if isinstance(into, Matrices) else _describe("out", into, device)
+        tensors += [("onto", onto)] if accumulate else []
+
+    pairs, deterministic, schedule, _, rehearsal = settings
+    strict = torch.are_deterministic_algorithms_enabled()
+    arguments = (
         form,
         epilogue._program,
-        (first, second[0] if second else None, None if offs is None else _describe("offs", offs, device)),
+        (described, second, None if offs is None else _describe("offs", require_tensor("offs", offs), device)),
         tensors,
         constants,
-        [(name, None if dtype is None else _code(name, dtype)) for name, dtype in wanted.items()] if wanted else [],
-        (pairs, deterministic, torch.are_deterministic_algorithms_enabled(), schedule, kernel),
-        device.index if device.type == "cuda" else None,
+        [(name, None if dtype is None else code_of(name, dtype)) for name, dtype in wanted.items()] if wanted else (),
+        (pairs, deterministic, strict, schedule, kernel),
     )
+    # For the CPU, `prepare` only checks the call and gives the outputs' shapes, which is all that a rehearsal needs.
+    prepared = _native.prepare(*arguments, ordinal if rehearsal is None else None, places)
 
+    outputs, addresses = [], []
+    allocate = _unfilled if strict else torch.empty
     if into is None:
-        outputs = [_allocate(shape, _DTYPES[code], device) for shape, code in prepared.outputs]
+        for shape, code in prepared.outputs:
+            outputs.append(output := allocate(shape, dtype=DTYPES[code], device=device))
+            addresses.append(output.data_ptr())
     else:
-        outputs = [into]
-    addresses = [output.data_ptr() for output in outputs]
-    if device.type == "cpu":
+        addresses.append(onto[0])
+    if rehearsal is not None:
+        rehearsal.append((*arguments, ordinal, places))
+    elif ordinal is None:
         prepared.run(addresses, 0, 0)
-        return outputs
+    else:
+        size = prepared.workspace
+        workspace = allocate([size], dtype=torch.uint8, device=device) if size else None
+        stream = torch._C._cuda_getCurrentRawStream(ordinal)
+        prepared.run(addresses, 0 if workspace is None else workspace.data_ptr(), stream)
+        _devices_used.add(ordinal)
+        if _recorders:
+            _note(prepared)
+    return outputs
 
-    workspace = _allocate([prepared.workspace], torch.uint8, device) if prepared.workspace else None
-    stream = torch._C._cuda_getCurrentRawStream(device.index)
-    prepared.run(addresses, 0 if workspace is None else workspace.data_ptr(), stream)
-    _devices_used.add(device.index)
+
+def _note(prepared: _native.Prepared) -> None:
     for launches in list(_recorders.values()):
         for name, kind, key, reduce in prepared.kernels:
             launches.append(
                 Launched(name, kind, key, reduce, 0 if kind in ("sum_slots", "repack") else prepared.workspace)
             )
-    return outputs
 
 
-def _allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Every element will be written, so this skips the NaN fill that deterministic mode gives `torch.empty`."""
-    if not torch.are_deterministic_algorithms_enabled():
-        return torch.empty(shape, dtype=dtype, device=device)
+def _unfilled(shape: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.empty` without the NaN fill that deterministic mode gives it, as every element will be written."""
     storage = torch.UntypedStorage(torch.Size(shape).numel() * dtype.itemsize, device=device)
     return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape)

@@ -11,6 +11,8 @@ from torch import Tensor
 from . import _gradients as gradients
 from ._epilogue import FC2, Bound, Epilogue, Value, bound
 from ._launch import Settings, launch
+from ._weights import Operand
+from ._wgrad import weight_gradient
 
 
 @contextmanager
@@ -53,7 +55,7 @@ class Step:
         self._ours = dict(zip(self._expert.inputs[-2:], ("bias1", "prob")))
         self._inputs = act.inputs | {name: given for name, given in zip(self._ours, (bias1, prob)) if given is not None}
 
-    def fc1(self, x: Tensor, w1: Tensor, keep_product: bool = True) -> list[Tensor]:
+    def fc1(self, x: Tensor, w1: Operand, keep_product: bool = True) -> list[Tensor]:
         """`prob * act(x @ w1.T + bias1)`, then any further outputs of `act`, then the product if it is kept."""
         epilogue = self._expert._keeping_product if keep_product else self._expert
         dtypes = dict.fromkeys(epilogue.outputs) | {epilogue.outputs[0]: x.dtype}
@@ -62,7 +64,7 @@ class Step:
                 "linear", epilogue, {"x": x, "w": w1}, self._offs, self._inputs, self._settings, "fc1", dtypes
             )
 
-    def fc2(self, h: Tensor, w2: Tensor) -> Tensor:
+    def fc2(self, h: Tensor, w2: Operand) -> Tensor:
         """`h @ w2.T + prob * bias2`."""
         with _calling(w="w2", x="act(x @ w1.T)"):
             return launch("linear", FC2, {"x": h, "w": w2}, self._offs, self._fc2_inputs(), self._settings, "fc2")[0]
@@ -72,7 +74,7 @@ class Step:
         return {name: value for name, value in given.items() if value is not None}
 
     def dact(
-        self, dy: Tensor, w2: Tensor, product: Tensor, wanted: Collection[str], further: Sequence[Tensor | None] = ()
+        self, dy: Tensor, w2: Operand, product: Tensor, wanted: Collection[str], further: Sequence[Tensor | None] = ()
     ) -> dict[str, Tensor]:
         """`dy @ w2`, fused with the derivative of `fc1`'s epilogue. It returns what is `wanted`, by name:
 
@@ -114,14 +116,14 @@ class Step:
             for label, gradient in found.items()
         }
 
-    def dx(self, dc: Tensor, w1: Tensor) -> Tensor:
+    def dx(self, dc: Tensor, w1: Operand) -> Tensor:
         """`dc @ w1`."""
         return gradients.input_gradient(dc, w1, self._offs, self._settings)
 
     def dw1(self, dc: Tensor, x: Tensor, transposed: bool = False) -> Tensor:
         """`dc.T @ x` for each group. It is `transposed` for weights whose `n` is contiguous."""
-        return gradients.weight_gradient(dc, x, self._offs, transposed, self._settings, "dw1")
+        return weight_gradient(dc, x, self._offs, transposed, self._settings, "dw1")
 
     def dw2(self, dy: Tensor, h: Tensor, transposed: bool = False) -> Tensor:
         """`dy.T @ h` for each group."""
-        return gradients.weight_gradient(dy, h, self._offs, transposed, self._settings, "dw2")
+        return weight_gradient(dy, h, self._offs, transposed, self._settings, "dw2")

@@ -42,6 +42,7 @@ class Experts(torch.nn.Module):
         pairs: str = "halves",
         deterministic: bool | None = None,
         schedule: str | None = None,
+        main_grad: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -57,7 +58,7 @@ class Experts(torch.nn.Module):
             if not isinstance(value, numbers.Real):
                 raise TypeError(f"`act` binds `{name}` to a {type(value).__name__}; expected a number, or `learnable`")
         self.groups, self.hidden, self.ffn = groups, hidden, ffn
-        self.pairs, self.deterministic, self.schedule = pairs, deterministic, schedule
+        self.pairs, self.deterministic, self.schedule, self.main_grad = pairs, deterministic, schedule, main_grad
 
         def parameter(*shape: int) -> Parameter:
             return Parameter(torch.empty(shape, device=device, dtype=dtype))
@@ -115,6 +116,7 @@ class Experts(torch.nn.Module):
             "pairs": self.pairs,
             "deterministic": self.deterministic,
             "schedule": self.schedule,
+            "main_grad": self.main_grad,
         }
 
     def forward(self, tokens: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Any:

@@ -1,0 +1,82 @@
+"""Weights, which are one tensor or a list of matrices."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+Weight: TypeAlias = Tensor | Sequence[Tensor]
+
+
+class Matrices:
+    """Each group's matrix, standing in for their stack. With `flipped`, for that of their transposes."""
+
+    def __init__(self, parts: Sequence[Tensor], flipped: bool = False) -> None:
+        self.parts, self.flipped = parts, flipped
+        self.first = parts[0].mT if flipped else parts[0]
+        self.shape, self.dtype = (len(parts), *self.first.shape), self.first.dtype
+
+    @property
+    def mT(self) -> Matrices:
+        return Matrices(self.parts, not self.flipped)
+
+    def stride(self) -> tuple[int, ...]:
+        return (self.first.numel(), *self.first.stride())
+
+    def stacked(self) -> Tensor:
+        whole = torch.stack([part.detach() for part in self.parts])
+        return whole.mT if self.flipped else whole
+
+
+Operand: TypeAlias = Tensor | Matrices
+
+
+def parts_of(name: str, w: Weight) -> list[Tensor]:
+    """The tensors of a weight, checked: one of three dimensions, or several of two."""
+    if isinstance(w, Tensor):
+        if w.ndim != 3:
+            raise ValueError(f"`{name}` has shape {list(w.shape)}; expected [groups, n, k]")
+        return [w]
+    if not isinstance(w, (list, tuple, torch.nn.ParameterList)):
+        raise TypeError(f"`{name}` is a {type(w).__name__}; expected a tensor, or a list of one for each group")
+    parts = list(w)
+    if not parts:
+        raise ValueError(f"`{name}` is an empty list; expected a matrix for each group")
+    first = parts[0]
+    for at, part in enumerate(parts):
+        if not isinstance(part, Tensor):
+            raise TypeError(f"`{name}[{at}]` is a {type(part).__name__}; expected a tensor")
+        if part.ndim != 2 or part.shape != first.shape:
+            expected = f"{list(first.shape)}, as `{name}[0]` has" if at else "[n, k]"
+            raise ValueError(f"`{name}[{at}]` has shape {list(part.shape)}; expected {expected}")
+        if part.dtype != first.dtype:
+            raise TypeError(f"`{name}[{at}]` has type {part.dtype}; expected {first.dtype}, as `{name}[0]` has")
+        if part.device != first.device:
+            raise ValueError(f"`{name}[{at}]` is on {part.device}; expected {first.device}, where `{name}[0]` is")
+    return parts
+
+
+def joined(parts: Sequence[Tensor]) -> Operand:
+    return parts[0] if parts[0].ndim == 3 else Matrices(parts)
+
+
+def is_transposed(w: Operand) -> bool:
+    """Whether `n`, and not `k`, is the contiguous dimension of `[groups, n, k]`."""
+    *_, along_n, along_k = w.stride()
+    return bool(along_n == 1 and along_k != 1)
+
+
+def autocast(x: Tensor, *weights: list[Tensor]) -> tuple[Tensor, list[list[Tensor]]]:
+    """The operands as autocast would hand them to a matmul."""
+    kind = "cuda" if x.is_cuda else "cpu"
+    if x.is_meta or not torch.is_autocast_enabled(kind):
+        return x, list(weights)
+    dtype = torch.get_autocast_dtype(kind)
+
+    def cast(tensor: Tensor) -> Tensor:
+        return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor
+
+    return cast(x), [[cast(part) for part in parts] for parts in weights]
