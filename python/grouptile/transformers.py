@@ -59,6 +59,8 @@ def _first_weight(module: Any) -> str:
     return "gate_up_proj" if module.has_gate else "up_proj"
 
 
+# Dynamo cannot trace the names of a function.
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _full_name(thing: Any) -> str:
     named = thing if hasattr(thing, "__qualname__") else type(thing)
     return f"{named.__module__}.{named.__qualname__}"
@@ -68,10 +70,12 @@ def _activation_of(module: Any) -> Epilogue | Bound:
     act_fn = getattr(module, "act_fn", None)
     if isinstance(act_fn, Activation):
         return act_fn.bound()
-    gate = _full_name(module._apply_gate) if module.has_gate else _DEFAULT_GATE
+    owner = module if "_apply_gate" in module.__dict__ else type(module)
+    gate = _full_name(owner._apply_gate) if module.has_gate else _DEFAULT_GATE
     if gate == _GPT_OSS_GATE:
         return gt.clamped_swiglu(alpha=module.alpha, limit=module.limit)
-    known, name = _GATED if module.has_gate else _PLAIN, _full_name(act_fn)
+    known = _GATED if module.has_gate else _PLAIN
+    name = _full_name(type(act_fn) if isinstance(act_fn, nn.Module) else act_fn)
     if gate != _DEFAULT_GATE or name not in known:
         unknown = f"activation `{name}`" if gate == _DEFAULT_GATE else f"gate `{gate}`"
         raise ValueError(

@@ -245,3 +245,15 @@ def test_importing_grouptile_registers_it_in_any_order(imports):
     script = f"import sys; {imports}; {registry}; print(known['grouptile'].__module__)"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout == "grouptile.transformers\n", done.stderr
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+@pytest.mark.parametrize("swapped", [False, True])
+def test_the_experts_compile_as_one_graph(family, swapped):
+    model = build(family, "grouptile")
+    if swapped:
+        set_activation(model, LEARNED, learnable=FIRST)
+    experts = experts_of(model)[0]
+    arguments = torch.randn(5, HIDDEN), torch.randint(EXPERTS, (5, 2)), torch.rand(5, 2)
+    compiled = torch.compile(experts, backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(*arguments), experts(*arguments))
