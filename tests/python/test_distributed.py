@@ -48,7 +48,7 @@ def alone(device):
 
 # In bf16, rounding flips a few of the routers' choices.
 @pytest.mark.parametrize(
-    ("ranks", "where", "tolerance"), [(2, "cpu", 1e-3), pytest.param(1, "cuda", 0.25, marks=pytest.mark.gpu)]
+    ("ranks", "where", "tolerance"), [(2, "cpu", 1e-3), pytest.param(1, "cuda", 0.1, marks=pytest.mark.gpu)]
 )
 def test_every_mode_moves_the_weights_as_one_process_does(ranks, where, tolerance, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
