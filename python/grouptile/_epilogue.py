@@ -21,7 +21,7 @@ def _axes(text: str) -> tuple[str, ...]:
 
 @cache
 def _tuple_type(names: tuple[str, ...]) -> Callable[..., Any]:
-    return namedtuple("Outputs", names, rename=True)  # type: ignore[misc]
+    return namedtuple("Outputs", names, rename=True)
 
 
 class Epilogue:
@@ -49,6 +49,7 @@ class Epilogue:
         self._differentiable = tuple(flows for _, _, flows in program.outputs)
         self._input_axes = {name: _axes(axes) for name, axes in program.inputs}
         self._output_axes = tuple(_axes(axes) for _, axes, _ in program.outputs)
+        self._unbound = Bound(self, {})
         self._results = _tuple_type(self.outputs)
         self._mlp_results = _tuple_type(("y", *self.outputs[1:]))
 
@@ -142,7 +143,7 @@ def bound(act: Epilogue | Bound) -> Bound:
     if isinstance(act, Bound):
         return act
     if isinstance(act, Epilogue):
-        return Bound(act, {})
+        return act._unbound
     raise TypeError(f"`act` is a {type(act).__name__}; expected an Epilogue, bound or not")
 
 

@@ -81,7 +81,7 @@ def mlp(
         needs = tuple(trains and tensor is not None and tensor.requires_grad for tensor in tensors)
         plan.rehearse(offs, routing, tensors, needs)
     if trains:
-        outputs: Sequence[Tensor] = _ExpertMlp.apply(plan, offs, routing, *tensors)
+        outputs: Sequence[Tensor] = _ExpertMlp.apply(plan, offs, routing, *tensors)  # type: ignore[no-untyped-call]
         return outputs
     return plan.forward(offs, routing, tensors, False)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -91,9 +91,7 @@ def _linear(
         x, [w] = autocast(x, w)
     if not gradients.needs_autograd(x, *w, *inputs.values()):
         return launch("linear", epilogue, {"x": x, "w": joined(w)}, offs, inputs, settings, "fc1")
-    return _Fused.apply(
-        act, settings, Destination.of("w", w, owners), offs, x, *gradients.split(inputs)[0].values(), *w
-    )
+    return _fused(act, settings, Destination.of("w", w, owners), offs, x, *gradients.split(inputs)[0].values(), *w)
 
 
 def _apply(
@@ -103,7 +101,7 @@ def _apply(
     offs = None if offs is None else beside(offs, c)
     if not gradients.needs_autograd(c, *act.inputs.values()):
         return _forward(act, c, None, offs, settings)
-    return _Fused.apply(act, settings, None, offs, c, *gradients.split(act.inputs)[0].values())
+    return _fused(act, settings, None, offs, c, *gradients.split(act.inputs)[0].values())
 
 
 def _forward(act: Bound, x: Tensor, w: Operand | None, offs: Tensor | None, settings: Settings) -> list[Tensor]:
@@ -169,6 +167,9 @@ class _Fused(torch.autograd.Function):
             dw = ctx.dw.gradients(found[acc], x, offs, settings, "dw1") if needs_w else dw
         rest = (found[name].view(shape) if name in found else None for name, (shape, _) in ctx.layouts.items())
         return None, None, None, None, dx, *rest, *dw
+
+
+_fused: Callable[..., Any] = _Fused.apply
 
 
 def grouped_wgrad(

@@ -271,4 +271,4 @@ def _note(prepared: _native.Prepared) -> None:
 def _unfilled(shape: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
     """`torch.empty` without the NaN fill that deterministic mode gives it, as every element will be written."""
     storage = torch.UntypedStorage(torch.Size(shape).numel() * dtype.itemsize, device=device)
-    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape)
+    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, ())  # no strides means contiguous

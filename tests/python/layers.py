@@ -44,7 +44,7 @@ def with_gradients(y, leaves):
 def step(layer, tokens, ids, weights, call=None):
     """The output and every gradient."""
     leaves = [leaf for leaf in (tokens, weights, *layer.parameters()) if leaf.requires_grad]
-    return with_gradients((call or layer)(tokens, ids, weights), leaves)
+    return with_gradients((layer if call is None else call)(tokens, ids, weights), leaves)
 
 
 def assert_identical(got, expected):
