@@ -48,10 +48,13 @@ pub(crate) use refuse;
 
 /// The candidate that `word` is most likely a misspelling of.
 pub(crate) fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let word = word.to_lowercase();
+    // A comparison takes the square of the length.
+    let word = Some(word.to_lowercase()).filter(|word| word.chars().count() <= 40)?;
     let reach = word.chars().count().div_ceil(3).min(3);
+    let is_in_reach = |candidate: &&str| candidate.chars().count().abs_diff(word.chars().count()) <= reach;
+    let candidates = candidates.into_iter().filter(is_in_reach);
     let distance = |candidate: &str| strsim::osa_distance(&word, &candidate.to_lowercase());
-    let (distance, best) = candidates.into_iter().map(|candidate| (distance(candidate), candidate)).min()?;
+    let (distance, best) = candidates.map(|candidate| (distance(candidate), candidate)).min()?;
     (distance <= reach && distance < word.chars().count()).then_some(best)
 }
 

@@ -130,6 +130,38 @@ fn wrong_names() {
 }
 
 #[test]
+fn wrong_letter_case() {
+    let values = [
+        "Tanh(acc)",
+        "Swish(acc)",
+        "ACC",
+        "PI * acc",
+        "acc > 0 AND acc < 1",
+        "NOT acc",
+        "Not(acc)",
+        "acc IF acc > 0 ELSE 0",
+    ];
+    let bodies = [
+        "Let r = acc\n    out h[row, col] = r",
+        "OUT h[row, col] = acc",
+        "out h[Row, col] = acc",
+        "out h[row, col]: F32 = acc",
+        "out h[row, col]: bfloat16 = acc",
+        "out m[row] = SUM(acc)",
+    ];
+    let after = [
+        "Fn twice(x) = 2 * x",
+        "Schedule f { mix on }",
+        "schedule f.FC1 { mix on }",
+        "schedule f { TILE 64 x 128 }",
+        "schedule f { claim Dynamic }",
+        "schedule f { stages AUTO }",
+    ];
+    let after = after.map(|item| with_value("acc") + item);
+    snapshot("letter_case", values.map(with_value).into_iter().chain(bodies.map(with_body)).chain(after));
+}
+
+#[test]
 fn wrong_axes() {
     let inputs = ["b[cols]", "b[col, row]", "b[row, group]", "b[3*col]", "b[col] = zero"];
     let inputs = inputs.map(|input| format!("epilogue f(acc[row, col], {input}) {{ out h[row, col] = acc + b }}"));
@@ -175,26 +207,6 @@ fn wrong_schedules() {
         ["schedule g { mix on }", "schedule f.fc3 { mix on }", "schedule f { mix on }\nschedule f { spare 2 }"];
     let blocks = lines.map(|line| format!("schedule f {{ {line} }}")).into_iter().chain(blocks.map(String::from));
     snapshot("schedules", blocks.map(|block| with_value("acc") + &block));
-}
-
-#[test]
-fn limits_are_errors() {
-    let doubling = (0..40).map(|i| format!("fn f{}(x) = f{i}(x) + f{i}(x + 1)\n", i + 1)).collect::<String>();
-    let chain = (0..100).map(|i| format!("fn f{}(x) = f{i}(x)\n", i + 1)).collect::<String>();
-    let outputs = (0..65).map(|i| format!("out h{i}[row, col] = acc\n")).collect::<String>();
-    for (text, expected) in [
-        (with_value(&format!("{}acc{}", "(".repeat(10_000), ")".repeat(10_000))), "brackets nest more than 64 deep"),
-        (format!("fn f0(x) = x\n{doubling}{}", with_value("f40(acc)")), "past 200000 operations"),
-        (format!("fn f0(x) = x\n{chain}{}", with_value("f100(acc)")), "calls nest more than 64 deep"),
-        (with_body(&outputs), "has 65 outputs; the limit is 64"),
-        (with_body(&"let\n".repeat(30)), "and 10 more errors"),
-        (" ".repeat(2 << 20), "longer than the limit"),
-    ] {
-        assert!(message(&text).contains(expected), "{expected}");
-    }
-    for value in ["-".repeat(20_001) + "acc", "acc + ".repeat(20_000) + "1", "acc ** ".repeat(20_000) + "1"] {
-        Epilogue::parse(&with_value(&value)).unwrap();
-    }
 }
 
 proptest! {

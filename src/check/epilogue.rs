@@ -1,5 +1,7 @@
 //! Checks one epilogue: its inputs, its statements and their axes.
 
+use std::collections::HashSet;
+
 use super::expression::{Binding, Evaluator, Functions, Halves, Scope};
 use crate::DType;
 use crate::error::hint;
@@ -12,8 +14,12 @@ const MAX_TENSORS: usize = 64;
 
 /// The formula means nothing if a mistake was reported.
 pub fn check<'a>(epilogue: &'a ast::Epilogue, functions: &Functions<'a>, report: &mut Report) -> Formula {
-    let mut body =
-        Body { evaluator: Evaluator::new(functions, report), functions, scope: Scope::default(), halves: Vec::new() };
+    let mut body = Body {
+        evaluator: Evaluator::new(functions, report),
+        functions,
+        scope: Scope::default(),
+        halves: HashSet::new(),
+    };
     let inputs: Vec<_> = epilogue.inputs.iter().enumerate().map(|(index, input)| body.input(index, input)).collect();
     let mut outputs = Vec::new();
     for statement in &epilogue.body {
@@ -31,7 +37,7 @@ pub fn check<'a>(epilogue: &'a ast::Epilogue, functions: &Functions<'a>, report:
 
     let Body { evaluator: Evaluator { graph, report, .. }, scope, .. } = body;
     for ast::Input { name, .. } in
-        epilogue.inputs.iter().skip(1).filter(|input| !scope.used.contains(&*input.name.text))
+        epilogue.inputs.iter().skip(1).filter(|input| !scope.used.contains(&*input.name.text) && !functions.gave_up())
     {
         report.error(name.span.clone(), format!("the input `{}` is never used", name.text), "use it, or remove it");
     }
@@ -56,7 +62,7 @@ struct Body<'a, 'r> {
     functions: &'r Functions<'a>,
     scope: Scope<'a>,
     /// Those of the `2*col` inputs.
-    halves: Vec<Value>,
+    halves: HashSet<Value>,
 }
 
 impl<'a> Body<'a, '_> {
@@ -177,7 +183,13 @@ impl<'a> Body<'a, '_> {
         let found = [DType::F32, DType::Bf16, DType::F16].into_iter().find(|dtype| dtype.word() == word.text);
         if found.is_none() {
             let message = format!("an output cannot have the type `{}`", word.text);
-            self.evaluator.fail(&word.span, message, "the choices are `f32`, `bf16`, `f16`");
+            let meant = match word.text.to_lowercase().as_str() {
+                "f32" | "fp32" | "float32" | "float" => "write `f32`",
+                "bf16" | "bfloat16" => "write `bf16`",
+                "f16" | "fp16" | "float16" | "half" => "write `f16`",
+                _ => "the choices are `f32`, `bf16`, `f16`",
+            };
+            self.evaluator.fail(&word.span, message, meant);
         }
         found
     }

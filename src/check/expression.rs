@@ -1,5 +1,6 @@
 //! Evaluates expressions into a graph, expanding calls and splitting pairs on the way.
 
+use std::cell::Cell;
 use std::collections::{HashMap, HashSet};
 use std::sync::LazyLock;
 
@@ -8,13 +9,14 @@ use crate::ir::{Along, Axes, Graph, Op, Reduction, Value};
 use crate::syntax::ast::{File, Function, Span, Step};
 use crate::syntax::{self, Report};
 
-/// The most steps that an epilogue may take once its functions are expanded.
+/// The most steps that a file's epilogues may take together, once their functions are expanded.
 const MAX_STEPS: usize = 200_000;
 const MAX_CALL_DEPTH: usize = 64;
 const CONSTANTS: [&str; 3] = ["pi", "inf", "cols"];
 
 /// What other libraries call our functions.
-const ALIASES: [(&str, &str); 8] = [
+const ALIASES: [(&str, &str); 9] = [
+    ("not", "keywords are in lower case: write `not`"),
     ("maximum", "write `max`"),
     ("minimum", "write `min`"),
     ("clip", "write `clamp`"),
@@ -50,15 +52,25 @@ pub struct Scope<'a> {
 pub struct Functions<'a> {
     file: &'a File,
     by_name: HashMap<&'a str, &'a Function>,
+    /// The names in definitions that did not parse.
+    broken: HashSet<&'a str>,
+    /// The steps taken so far.
+    steps: Cell<usize>,
 }
 
 impl<'a> Functions<'a> {
     pub fn new(file: &'a File) -> Self {
-        Self { file, by_name: file.functions.iter().map(|function| (function.name.text.as_str(), function)).collect() }
+        let by_name = file.functions.iter().map(|function| (function.name.text.as_str(), function)).collect();
+        Self { file, by_name, broken: file.broken.iter().map(String::as_str).collect(), steps: Cell::new(0) }
     }
 
     pub fn defines(&self, name: &str) -> bool {
         self.by_name.contains_key(name)
+    }
+
+    /// Whether the limit on steps was passed, so that some of the file was not read.
+    pub fn gave_up(&self) -> bool {
+        self.steps.get() > MAX_STEPS
     }
 
     /// Expands each function once, so that a mistake in one is found even if nothing calls it.
@@ -68,6 +80,10 @@ impl<'a> Functions<'a> {
         for function in &self.file.functions {
             evaluator.expand(function, false, vec![argument.clone(); function.parameters.len()], &function.name.span);
         }
+        // The epilogues start afresh, unless the limit has been reported already.
+        if !self.gave_up() {
+            self.steps.set(0);
+        }
     }
 }
 
@@ -76,17 +92,17 @@ pub struct Evaluator<'a, 'r> {
     pub report: &'r mut Report,
     functions: &'r Functions<'a>,
     calls: Vec<&'a Function>,
-    steps: usize,
 }
 
 impl<'a, 'r> Evaluator<'a, 'r> {
     pub fn new(functions: &'r Functions<'a>, report: &'r mut Report) -> Self {
-        Self { graph: Graph::default(), report, functions, calls: Vec::new(), steps: 0 }
+        Self { graph: Graph::default(), report, functions, calls: Vec::new() }
     }
 
     pub fn evaluate(&mut self, steps: &'a [(Step, Span)], scope: &mut Scope<'a>) -> Halves {
         let mut stack: Vec<Halves> = Vec::new();
         for (step, span) in steps {
+            self.count_step(span, scope)?;
             let mut pop = |count: usize| stack.split_off(stack.len() - count);
             let result = match step {
                 Step::Number(number) => Some(vec![self.graph.constant(*number)]),
@@ -103,8 +119,23 @@ impl<'a, 'r> Evaluator<'a, 'r> {
             };
             stack.push(result);
         }
-        self.steps += steps.len();
         stack.pop().flatten()
+    }
+
+    /// Fails once the limit is passed. One report is enough, so every later step fails without one.
+    fn count_step(&mut self, span: &Span, scope: &Scope) -> Option<()> {
+        let steps = self.functions.steps.get() + 1;
+        // The prelude's spans are not in this file, so the report waits for a step that is.
+        if scope.in_prelude {
+            self.functions.steps.set(steps.min(MAX_STEPS));
+            return Some(());
+        }
+        self.functions.steps.set(steps);
+        if steps == MAX_STEPS + 1 {
+            let message = format!("with its calls expanded, the file is past the limit of {MAX_STEPS} operations here");
+            self.fail(span, message, "name a repeated part with `let`, or split the file");
+        }
+        (steps <= MAX_STEPS).then_some(())
     }
 
     pub fn fail(&mut self, span: &Span, message: impl Into<String>, fix: impl Into<String>) -> Halves {
@@ -143,7 +174,9 @@ impl<'a, 'r> Evaluator<'a, 'r> {
             (None, "inf") => Some(vec![self.graph.constant(f64::INFINITY)]),
             (None, "cols") => Some(vec![self.graph.cols()]),
             (None, _) => {
-                let fix = if self.function_names().any(|function| function == name) {
+                let fix = if !self.report.wants_hints() {
+                    String::new()
+                } else if self.function_names().any(|function| function == name) {
                     format!("`{name}` is a function: call it as `{name}(...)`")
                 } else if let Some(near) = nearest(name, scope.bindings.keys().copied().chain(CONSTANTS)) {
                     scope.used.insert(near);
@@ -190,7 +223,7 @@ impl<'a, 'r> Evaluator<'a, 'r> {
     }
 
     fn unknown_function(&mut self, name: &str, span: &Span) -> Halves {
-        if self.functions.file.broken.iter().any(|broken| broken == name) {
+        if self.functions.broken.contains(name) {
             return None;
         }
         if name.parse::<Reduction>().is_ok() {
@@ -201,8 +234,9 @@ impl<'a, 'r> Evaluator<'a, 'r> {
                 fix,
             );
         }
-        let fix = match ALIASES.iter().find(|(alias, _)| *alias == name) {
+        let fix = match ALIASES.iter().find(|(alias, _)| alias.eq_ignore_ascii_case(name)) {
             Some((_, fix)) => (*fix).to_owned(),
+            None if !self.report.wants_hints() => String::new(),
             None => match nearest(name, self.function_names().chain(["sum", "amax"])) {
                 Some(near) => format!("did you mean `{near}`?"),
                 None => format!("define it outside the epilogue, with `fn {name}(x) = ...`"),
@@ -223,16 +257,10 @@ impl<'a, 'r> Evaluator<'a, 'r> {
         result
     }
 
-    /// Refuses a call that would make the expansion endless, or too large.
+    /// Refuses a call that would make the expansion endless, or too deep.
     fn admit(&mut self, function: &Function, span: &Span) -> Option<()> {
         let name = &function.name.text;
-        if self.steps > MAX_STEPS {
-            // One report is enough: every later call fails without one.
-            if self.steps < usize::MAX / 2 {
-                self.fail(span, format!("expanding `{name}` takes the program past {MAX_STEPS} operations"), "");
-                self.steps = usize::MAX / 2;
-            }
-        } else if self.calls.iter().any(|&caller| std::ptr::eq(caller, function)) {
+        if self.calls.iter().any(|&caller| std::ptr::eq(caller, function)) {
             self.fail(
                 span,
                 format!("`{name}` calls itself"),

@@ -1,6 +1,6 @@
 //! Gives the lines of `schedule` blocks their meaning. Whether a card can hold them is the planner's question.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
@@ -18,11 +18,14 @@ const LARGE: u32 = 1 << 16;
 /// The schedule of each of the `epilogues`.
 pub fn blocks(file: &File, epilogues: &[&str], report: &mut Report) -> Vec<Schedule> {
     let mut schedules = vec![Schedule::default(); epilogues.len()];
+    let owners: HashMap<_, _> = epilogues.iter().copied().zip(0..).collect();
+    let broken: HashSet<_> = file.broken.iter().collect();
     for block in &file.schedules {
         let (Word { text: name, span }, lines) = (&block.epilogue, lines(&block.lines, report));
-        let owner = epilogues.iter().position(|epilogue| epilogue == name);
-        if owner.is_none() && !file.broken.contains(name) {
-            report.error(span.clone(), format!("there is no epilogue `{name}`"), hint(name, epilogues.iter().copied()));
+        let owner = owners.get(name.as_str()).copied();
+        if owner.is_none() && !broken.contains(name) {
+            let fix = if report.wants_hints() { hint(name, epilogues.iter().copied()) } else { String::new() };
+            report.error(span.clone(), format!("there is no epilogue `{name}`"), fix);
         }
         match (block.kernel.as_ref().map(choice::<Kernel>).transpose(), owner) {
             (Err((span, message, fix)), _) => report.error(span, message, fix),
@@ -67,7 +70,7 @@ fn set(lines: &mut Lines, line: &Line) -> Checked<()> {
         "heights" => lines.heights = Some(choice(single("fitted")?)?),
         "consumers" => lines.consumers = Some(choice(single("pingpong")?)?),
         "cluster" => lines.cluster = Some(whole(single("2")?, 1..=2)?),
-        "stages" if single("4")?.text == "auto" => lines.stages = Some(Stages::Auto),
+        "stages" if is_auto(single("4")?)? => lines.stages = Some(Stages::Auto),
         "stages" => lines.stages = Some(Stages::Exactly(whole(single("4")?, 2..=8)?)),
         "buffers" => lines.buffers = Some(whole(single("3")?, 2..=8)?),
         "order" => lines.order = Some(order(line)?),
@@ -98,7 +101,7 @@ fn order(line: &Line) -> Checked<Order> {
                 return wrong(&word.span, "`row` runs inside a band, so `band` must come before it".to_owned());
             }
             order.band = match words.next().filter(|size| size.text.parse::<Loop>().is_err()) {
-                Some(size) if size.text == "auto" => None,
+                Some(size) if is_auto(size)? => None,
                 Some(size) => Some(whole(size, 1..=LARGE)?),
                 None => return wrong(&word.span, "`band` needs a number of row tiles, or `auto`".to_owned()),
             };
@@ -117,6 +120,13 @@ fn choice<T: FromStr<Err = Error>>(word: &Word) -> Checked<T> {
         let (message, fix) = text.split_once("; ").unwrap_or((&text, ""));
         (word.span.clone(), message.to_owned(), fix.to_owned())
     })
+}
+
+fn is_auto(Word { text, span }: &Word) -> Checked<bool> {
+    if text != "auto" && text.eq_ignore_ascii_case("auto") {
+        return Err((span.clone(), format!("expected a number or `auto`, found `{text}`"), "write `auto`".to_owned()));
+    }
+    Ok(text == "auto")
 }
 
 fn whole(word: &Word, range: RangeInclusive<u32>) -> Checked<u32> {

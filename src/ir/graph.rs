@@ -138,7 +138,12 @@ impl Graph {
             (Op::Where, &[_, a, b], [Some(condition), ..]) => Some(if condition != 0.0 { a } else { b }),
             (Op::Where, &[_, a, b], _) if a == b => Some(a),
             (Op::Where, &[condition, a, b], _) => {
-                self.applied(Op::Not, condition).map(|[condition]| self.apply(Op::Where, &[condition, b, a]))
+                // A loop, since a chain of `not`s can be longer than the stack is deep.
+                let mut plain = [condition, a, b];
+                while let Some([inner]) = self.applied(Op::Not, plain[0]) {
+                    plain = [inner, plain[2], plain[1]];
+                }
+                (plain[0] != condition).then(|| self.apply(Op::Where, &plain))
             }
             (Op::And | Op::Or, &[a, _], [_, Some(fixed), _]) | (Op::And | Op::Or, &[_, a], [Some(fixed), ..]) => {
                 let decides = (fixed != 0.0) == (op == Op::Or);

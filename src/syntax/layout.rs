@@ -5,6 +5,9 @@ use super::Report;
 /// How deep brackets may nest. The parser recurses on them.
 const MAX_NESTING: usize = 64;
 
+/// The most characters in a name or a number. A name is repeated wherever a derived text uses it.
+const MAX_WORD: usize = 256;
+
 /// Reads UTF-8, or UTF-16 with a byte-order mark. `None` if the bytes are neither.
 pub fn decode(bytes: &[u8]) -> Option<String> {
     let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
@@ -18,8 +21,13 @@ pub fn decode(bytes: &[u8]) -> Option<String> {
     }
 }
 
+/// The text without a byte-order mark, and with `\n` for every kind of line ending.
+pub fn plain_lines(text: &str) -> String {
+    text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")
+}
+
 /// Turns comments, odd spaces and the line breaks inside brackets into plain spaces. No byte moves, so a span of
-/// the result is a span of the source. `None` if the text nests too deeply to be parsed.
+/// the result is a span of the source. `None` if the text is past a limit.
 pub fn flatten(report: &mut Report) -> Option<String> {
     let mut flat = String::with_capacity(report.text().len());
     let mut depth = 0usize;
@@ -64,7 +72,21 @@ pub fn flatten(report: &mut Report) -> Option<String> {
         );
         return None;
     }
+    if let Some(at) = long_word(&flat) {
+        report.error(at..at, format!("this word is longer than the limit of {MAX_WORD} characters"), "");
+        return None;
+    }
     Some(flat)
+}
+
+/// Where the first word starts that is too long.
+fn long_word(flat: &str) -> Option<usize> {
+    let (mut start, mut length) = (0, 0);
+    flat.char_indices().find_map(|(at, c)| {
+        let ends_word = c.is_ascii() && !c.is_ascii_alphanumeric() && c != '_';
+        (start, length) = if ends_word { (at + 1, 0) } else { (start, length + 1) };
+        (length > MAX_WORD).then_some(start)
+    })
 }
 
 fn starts_statement(line: &str) -> bool {

@@ -55,7 +55,9 @@ pub fn describe(text: &str, start: usize, error: &pest::error::Error<Rule>, repo
     }
     let found = token(&text[at..]);
     let slip = SLIPS.iter().find_map(|(spellings, fix)| {
-        let matches = |s: &&&str| found == **s || !s.starts_with(char::is_alphabetic) && text[at..].starts_with(**s);
+        let matches = |s: &&&str| {
+            found.eq_ignore_ascii_case(s) || !s.starts_with(char::is_alphabetic) && text[at..].starts_with(**s)
+        };
         Some((*spellings.iter().find(matches)?, *fix))
     });
     let mut error = |at: usize, length: usize, message: String, fix: &str| {
@@ -63,7 +65,7 @@ pub fn describe(text: &str, start: usize, error: &pest::error::Error<Rule>, repo
     };
     let wanted = wanted(expected, at);
     if let Some((spelling, fix)) = slip {
-        error(at, spelling.len(), format!("`{spelling}` is not part of the language"), fix);
+        error(at, spelling.len(), format!("`{}` is not part of the language", &text[at..at + spelling.len()]), fix);
     } else if found == "\u{1b}" {
         error(
             at,
@@ -77,9 +79,20 @@ pub fn describe(text: &str, start: usize, error: &pest::error::Error<Rule>, repo
         let fix = "a statement ends with its line, unless a bracket is open";
         error(at, 0, format!("expected {wanted}, but the statement ends here"), fix);
     } else {
-        let fix = fix(found, at, &text[at + found.len()..], expected);
+        // `NOT x` goes wrong only at the `x`.
+        let before =
+            text[..at].trim_end().rsplit(|c| !is_letter(c)).next().filter(|&word| miscased(word) == Some("not"));
+        let fix = match miscased(found).or(before.and_then(miscased)) {
+            Some(keyword) => format!("keywords are in lower case: write `{keyword}`"),
+            None => fix(found, at, &text[at + found.len()..], expected),
+        };
         error(at, found.len(), format!("expected {wanted}, found `{}`", found.escape_debug()), &fix);
     }
+}
+
+/// The keyword that `word` is but for its capitals.
+fn miscased(word: &str) -> Option<&'static str> {
+    KEYWORDS.into_iter().find(|keyword| word != *keyword && word.eq_ignore_ascii_case(keyword))
 }
 
 fn fix(found: &str, at: usize, after: &str, expected: &[Rule]) -> String {

@@ -7,7 +7,7 @@ mod mistakes;
 mod parse;
 mod report;
 
-pub use layout::decode;
+pub use layout::{decode, plain_lines};
 pub use parse::{parse, parse_lines};
 pub use report::Report;
 

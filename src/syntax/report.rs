@@ -3,10 +3,14 @@
 use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 
 use super::ast::Span;
+use super::plain_lines;
 use crate::{Error, Result};
 
 /// More than this many are counted but not shown.
 const MAX_SHOWN: usize = 20;
+
+/// After this many, no more time is spent on looking for a name that was meant: each search reads every name.
+const MAX_SEARCHES: usize = 64;
 
 struct Mistake {
     span: Span,
@@ -24,12 +28,16 @@ pub struct Report {
 impl Report {
     /// `origin` is what messages call the text, usually its path.
     pub fn new(text: &str, origin: &str) -> Self {
-        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
-        Self { origin: origin.to_owned(), text, mistakes: Vec::new() }
+        Self { origin: origin.to_owned(), text: plain_lines(text), mistakes: Vec::new() }
     }
 
     pub fn text(&self) -> &str {
         &self.text
+    }
+
+    /// Whether a fix is still worth a search.
+    pub fn wants_hints(&self) -> bool {
+        self.mistakes.len() < MAX_SEARCHES
     }
 
     /// Records a mistake. `fix` may be empty.
