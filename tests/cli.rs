@@ -64,7 +64,7 @@ fn schedule_prints_a_block_and_its_tiles() {
     let stdout =
         printed(&["schedule", "swiglu", "--sizes", "5,0,130", "--n", "200", "--sms", "8", "--schedule", lines]);
     let (block, tiles) = stdout.split_once("}\n\n").unwrap();
-    assert!(block.starts_with("schedule swiglu.fc1 {\n    tile 128 x 128\n"), "{block}");
+    assert!(block.starts_with("schedule swiglu.fc1 {\n") && block.contains("\n    tile 128 x 128\n"), "{block}");
     let expected = "\
 # 6 tiles for 8 SMs, in the order in which they are handed out:
 # 0 group 0 rows 0..5 cols 0..128
@@ -124,10 +124,52 @@ fn compile_fills_the_cache_and_cache_empties_it() {
     assert!(fs::read(dir.path().join("dx.cubin")).unwrap().starts_with(b"\x7fELF"));
 
     let key = first.lines().find_map(|line| line.strip_prefix("key")).unwrap().trim();
-    assert!(run("cache list").starts_with(key));
+    let listed = run("cache list");
+    assert!(
+        listed.starts_with(key) && listed.contains(" KiB ") && listed.contains(" ago  grouptile_linear\n"),
+        "{listed}"
+    );
     assert!(run("cache prune").starts_with("removed 0 kernels"));
     assert!(run("cache prune --limit 1K").starts_with("removed 1 kernel,"));
     assert!(run("cache clear").starts_with("removed 0 kernels"));
+}
+
+#[test]
+fn one_command_compiles_a_training_step() {
+    let dir = tempdir().unwrap();
+    let line = "compile relu --step --arch sm_80 --without bias,bias1 --type prob=f32,bias2=bf16 --frozen w1 --listed --main-grad";
+    let run = |limit, status| {
+        let variables = [("GROUPTILE_CACHE_DIR", dir.path().to_str().unwrap()), ("GROUPTILE_CACHE_LIMIT", limit)];
+        finish(grouptile(&words(line)).envs(variables), status)
+    };
+    let cold = run("1G", 0).0;
+    let roles: Vec<_> = cold.lines().filter_map(|line| Some(line.split_once("  miss  ")?.1)).collect();
+    assert_eq!(roles, ["fc1", "fc1, forward only", "fc2", "dact", "dbias2", "dx", "dw2", "sum_slots", "repack"]);
+    assert_eq!(run("1G", 0).0, cold.replace("  miss  ", "  hit   "));
+
+    // A cache that cannot hold the step has not been filled.
+    fs::remove_file(dir.path().join(format!("{}.kernel", &cold.lines().nth(8).unwrap()[..64]))).unwrap();
+    assert!(run("1K", 1).1.contains("kernels are not in"));
+}
+
+#[test]
+fn emit_checks_a_snapshot_without_nvrtc() {
+    let dir = tempdir().unwrap();
+    let emit = |options: &str, status| {
+        let mut command = grouptile(&words(&format!("emit relu --arch sm_90a {options}")));
+        finish(command.current_dir(&dir).env_clear().env("GROUPTILE_NVRTC", "missing.so"), status)
+    };
+    assert!(emit("--check k.cu", 1).1.contains("to record it"));
+    let cuda = emit("", 0).0;
+    for saved in [format!("\u{feff}{}", cuda.replace('\n', "\r\n")), cuda.trim_end().to_owned(), cuda.clone()] {
+        fs::write(dir.path().join("k.cu"), saved).unwrap();
+        assert_eq!(emit("--check k.cu", 0), Default::default());
+    }
+    let (diff, complaint) = emit("--check k.cu --without bias", 1);
+    assert!(diff.starts_with("--- k.cu\n+++ emitted\n@@ "), "{diff}");
+    assert!(diff.lines().any(|line| line.starts_with('-') && line.contains("bias_vector")), "{diff}");
+    assert!(complaint.starts_with("error: the CUDA differs from k.cu"), "{complaint}");
+    assert_eq!(fs::read_to_string(dir.path().join("k.cu")).unwrap(), cuda);
 }
 
 #[test]
@@ -178,7 +220,6 @@ fn bad_input_is_named() {
         "emit examples/polynorm.gt",
         "emit examples/polynorm.gt --epilogue polynom",
         "grad examples/dsrelu.gt",
-        "emit swiglu --arch sm_80",
         "emit swiglu --dtype f32",
         "emit swiglu --without bais",
         "emit examples/dyt.gt --without gamma",
@@ -187,6 +228,8 @@ fn bad_input_is_named() {
         "emit swiglu --schedule tile",
         "emit swiglu --pairs interleave:99999999999",
         "compile swiglu -o missing/k.cubin",
+        "compile swiglu --step --without bias3",
+        "compile swiglu --step --frozen w",
         "run swiglu --n 7",
         "run swiglu --pairs interleave:3",
         "schedule swiglu --sizes 5 --sms 1",
@@ -219,6 +262,9 @@ fn bad_usage_has_status_2() {
         ("emit swiglu --pairs interleave:0", "--pairs"),
         ("emit swiglu --dtype i32", "--dtype"),
         ("emit swiglu --set limit", "--set"),
+        ("compile swiglu --step --kernel dx", "--kernel"),
+        ("compile swiglu --step --type prob", "--type"),
+        ("compile swiglu --frozen x", "--step"),
         ("schedule swiglu --sizes 5,x", "--sizes"),
         ("run swiglu --groups 0", "--groups"),
         ("run swiglu --rows 99999999999999999999", "--rows"),

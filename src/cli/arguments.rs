@@ -25,7 +25,13 @@ pub enum Command {
     /// Print the whole schedule as planned, and the tiles in their order
     Schedule(Schedule),
     /// Print a kernel's CUDA C
-    Emit(Shared),
+    Emit {
+        #[command(flatten)]
+        shared: Shared,
+        /// Print only how it differs from this file, and fail if it does
+        #[arg(long, value_name = "SNAPSHOT")]
+        check: Option<PathBuf>,
+    },
     /// Compile a kernel through the cache, which needs no GPU
     Compile {
         #[command(flatten)]
@@ -33,6 +39,8 @@ pub enum Command {
         /// Also write the machine code to this file
         #[arg(short, long, value_name = "CUBIN")]
         output: Option<PathBuf>,
+        #[command(flatten)]
+        step: Step,
     },
     /// Run a kernel on safetensors, or check and time it on random data
     Run(Run),
@@ -89,6 +97,25 @@ pub struct Shared {
     /// Where to run
     #[arg(long, default_value = "auto")]
     pub device: Device,
+}
+
+#[derive(Args)]
+pub struct Step {
+    /// Compile every kernel that a training step of expert_mlp or moe asks for, side by side
+    #[arg(long, conflicts_with_all = ["kernel", "output"])]
+    pub step: bool,
+    /// With --step, the type of one tensor, such as prob=f32 [default: both f32 and the operands' type]
+    #[arg(long = "type", value_name = "NAME=TYPE", value_delimiter = ',', value_parser = typing, requires = "step")]
+    pub types: Vec<(String, DType)>,
+    /// With --step, a tensor that needs no gradient: x, w1, w2, prob, bias1, bias2 or an input of the epilogue
+    #[arg(long, value_name = "NAME", value_delimiter = ',', requires = "step")]
+    pub frozen: Vec<String>,
+    /// With --step, w1 and w2 are lists with a matrix for each expert
+    #[arg(long, requires = "step")]
+    pub listed: bool,
+    /// With --step, weight gradients are added to each weight's float32 main_grad
+    #[arg(long, requires = "step")]
+    pub main_grad: bool,
 }
 
 #[derive(Args)]
@@ -185,6 +212,13 @@ fn setting(text: &str) -> Result<(String, f64)> {
     match text.split_once('=').map(|(name, number)| (name.trim(), number.trim().parse())) {
         Some((name, Ok(number))) if !name.is_empty() => Ok((name.to_owned(), number)),
         _ => refuse!(Argument, "expected a name and a number, such as `limit=7`"),
+    }
+}
+
+fn typing(text: &str) -> Result<(String, DType)> {
+    match text.split_once('=') {
+        Some((name, dtype)) => Ok((name.trim().to_owned(), dtype.trim().parse()?)),
+        None => refuse!(Argument, "expected a name and a type, such as `prob=f32`"),
     }
 }
 

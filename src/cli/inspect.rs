@@ -4,9 +4,9 @@ use std::path::Path;
 
 use super::arguments::{Shared, Source, Widths};
 use super::job::{self, Extents, Job};
-use super::{console, files};
+use super::{console, files, snapshot};
 use crate::jit::{self, Origin, Resources};
-use crate::{Epilogue, Pairs, Plan, Result};
+use crate::{Epilogue, Plan, Result};
 
 pub fn check(source: &Source) -> Result<()> {
     let epilogues = if source.epilogue.is_some() { vec![job::pick(source)?] } else { job::load(source)? };
@@ -18,8 +18,9 @@ pub fn grad(source: &Source) -> Result<()> {
     console::print(&job::pick(source)?.grad()?.formula().to_string())
 }
 
-pub fn emit(shared: &Shared) -> Result<()> {
-    console::print(&plan(shared)?.emit())
+pub fn emit(shared: &Shared, recorded: Option<&Path>) -> Result<()> {
+    let cuda = plan(shared)?.emit();
+    recorded.map_or_else(|| console::print(&cuda), |path| snapshot::check(path, &cuda))
 }
 
 pub fn compile(shared: &Shared, output: Option<&Path>) -> Result<()> {
@@ -49,9 +50,7 @@ pub fn compile(shared: &Shared, output: Option<&Path>) -> Result<()> {
     console::print(&rows.map(|(label, value)| format!("{label:<11}{value}\n")).concat())
 }
 
-/// Sizes do not reach a kernel's text, so any will do that the pairs divide.
 fn plan(shared: &Shared) -> Result<Plan> {
-    let block = if let Pairs::Interleave(block) = shared.pairs { block.get() } else { 1 };
-    let widths = Widths { k: 64, n: 2 * block.min(1 << 29) };
+    let widths = Widths { k: 64, n: job::any_width(shared.pairs) };
     Plan::new(&Job::new(shared)?.outline(Extents { groups: 1, rows: 64, widths })?)
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::arguments::{Contiguous, Shared, Source, Widths};
 use crate::error::{hint, nearest, refuse};
 use crate::gpu::Gpu;
-use crate::{Across, Along, Call, DType, Epilogue, Input, Kernel, Options, Result, Tensor};
+use crate::{Across, Along, Call, DType, Epilogue, Input, Kernel, Options, Pairs, Result, Tensor};
 
 /// The epilogues of a file, or the built-in of that name if there is no such file.
 pub fn load(source: &Source) -> Result<Vec<Epilogue>> {
@@ -30,6 +30,26 @@ pub fn pick(source: &Source) -> Result<Epilogue> {
     let flag = if source.epilogue.is_none() { " with --epilogue" } else { "" };
     Epilogue::pick(load(source)?, source.epilogue.as_deref())
         .or_else(|error| refuse!(Argument, "{}: {error}{flag}", source.file.display()))
+}
+
+/// The options of a call in a step whose activation is this one.
+pub fn options(shared: &Shared, activation: &Epilogue) -> Result<Options> {
+    Ok(Options {
+        pairs: shared.pairs,
+        arch: shared.arch.or_else(|| Some(Gpu::open(0).ok()?.arch())).unwrap_or_default(),
+        deterministic: shared.deterministic.then_some(true),
+        // An empty text still brings the file's own blocks along, which a weight gradient would not see.
+        schedule: Some(Arc::new(activation.parse_schedule(shared.schedule.as_deref().unwrap_or(""))?)),
+        kernel: Some(shared.kernel),
+        ..Options::default()
+    })
+}
+
+/// A number of columns for a call that is only planned. Sizes do not reach a kernel's text, so any will do that the
+/// pairs divide.
+pub fn any_width(pairs: Pairs) -> usize {
+    let block = if let Pairs::Interleave(block) = pairs { block.get() } else { 1 };
+    2 * block.min(1 << 29)
 }
 
 /// The sizes of a call that is made up, not read.
@@ -63,15 +83,7 @@ pub struct Job<'a> {
 impl<'a> Job<'a> {
     pub fn new(shared: &'a Shared) -> Result<Self> {
         let activation = pick(&shared.source)?;
-        let options = Options {
-            pairs: shared.pairs,
-            arch: shared.arch.or_else(|| Some(Gpu::open(0).ok()?.arch())).unwrap_or_default(),
-            deterministic: shared.deterministic.then_some(true),
-            // An empty text still brings the file's own blocks along, which a weight gradient would not see.
-            schedule: Some(Arc::new(activation.parse_schedule(shared.schedule.as_deref().unwrap_or(""))?)),
-            kernel: Some(shared.kernel),
-            ..Options::default()
-        };
+        let options = options(shared, &activation)?;
         let epilogue = activation.for_kernel(shared.kernel)?;
         let job = Self { shared, name: activation.name().to_owned(), epilogue, options };
         job.check_names()?;

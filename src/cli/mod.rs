@@ -13,6 +13,8 @@ mod memory;
 mod random;
 mod run;
 mod schedule;
+mod snapshot;
+mod step;
 mod stored;
 
 use std::ffi::OsString;
@@ -46,8 +48,9 @@ fn dispatch(command: Command) -> Result<()> {
         Command::Check(source) => inspect::check(&source),
         Command::Grad(source) => inspect::grad(&source),
         Command::Schedule(arguments) => schedule::print(&arguments),
-        Command::Emit(shared) => inspect::emit(&shared),
-        Command::Compile { shared, output } => inspect::compile(&shared, output.as_deref()),
+        Command::Emit { shared, check } => inspect::emit(&shared, check.as_deref()),
+        Command::Compile { shared, step, .. } if step.step => step::compile(&shared, &step),
+        Command::Compile { shared, output, .. } => inspect::compile(&shared, output.as_deref()),
         Command::Run(arguments) => run::run(&arguments),
         Command::Cache { action } => cache::manage(action.unwrap_or_default()),
         Command::Doctor => doctor::report(),

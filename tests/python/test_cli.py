@@ -4,10 +4,10 @@ import subprocess
 import sys
 
 import pytest
+import safetensors.numpy
 import torch
-from safetensors.torch import load_file, save_file
-
 from activations import EXAMPLES
+from safetensors.torch import load_file, save_file
 
 SIZES, ROWS, K, N = [5, 0, 130], 140, 40, 48
 RAGGED = ["--groups", "5", "--rows", "333", "--k", "136", "--n", "200"]
@@ -67,6 +67,23 @@ def test_a_file_from_pytorch_gives_what_pytorch_does(dtype, weights, device, run
     torch.testing.assert_close(outputs["h"].double(), swiglu(**tensors), rtol=torch.finfo(dtype).eps, atol=1e-6)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_a_file_from_numpy_gives_what_pytorch_does(dtype, tmp_path):
+    tensors = problem(dtype)
+    tensors["prob"] = tensors["prob"] > 0
+    safetensors.numpy.save_file({name: tensor.numpy() for name, tensor in tensors.items()}, tmp_path / "вход")
+    grouptile("run", "swiglu", "--inputs", tmp_path / "вход", "--outputs", tmp_path / "出力", "--device", "cpu")
+    h = torch.from_numpy(safetensors.numpy.load_file(tmp_path / "出力")["h"])
+    torch.testing.assert_close(h, swiglu(**tensors).to(dtype))
+
+
+def test_a_truncated_file_from_pytorch_is_named_as_such(tmp_path):
+    save_file(problem(torch.bfloat16), tmp_path / "in")
+    (tmp_path / "in").write_bytes((tmp_path / "in").read_bytes()[:-100])
+    done = grouptile("run", "swiglu", "--inputs", tmp_path / "in", "--outputs", tmp_path / "out", status=1)
+    assert "is truncated" in done.stderr
+
+
 def test_a_misspelt_tensor_is_warned_of(run):
     tensors = problem(torch.float32)
     tensors["probs"] = tensors.pop("prob")
@@ -114,3 +131,50 @@ def test_a_gpu_without_nvrtc_is_an_error_and_not_a_reason_for_the_cpu(monkeypatc
 @pytest.mark.gpu
 def test_a_trace_is_for_the_whole_card():
     assert "--sms 4" in grouptile("schedule", "swiglu", "--sizes", "5", "--trace", "--sms", "4", status=1).stderr
+
+
+PREAMBLE = """
+import sys, torch, grouptile as gt
+
+def drawn(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape, device=sys.argv[1]).to(dtype).requires_grad_()
+
+def step(x, w1, w2, act, prob_type, **options):
+    offs, ids = torch.tensor([5, 5, 135], device=x.device), torch.randint(3, (140, 2), device=x.device)
+    gt.expert_mlp(x, w1, w2, offs, act, prob=drawn(140, dtype=prob_type), **options).sum().backward()
+    gt.moe(x, w1, w2, ids, drawn(140, 2, dtype=prob_type), act, **options).sum().backward()
+    with torch.no_grad():
+        gt.expert_mlp(x, w1, w2, offs, act, prob=drawn(140, dtype=prob_type), **options)
+"""
+
+LEARNABLE = f"""
+act = gt.Epilogue.load({str(EXAMPLES / "starrelu.gt")!r})
+act = act(scale=drawn(3, dtype=torch.float32), shift=drawn(3, dtype=torch.float32))
+for prob_type in torch.float32, torch.bfloat16:
+    step(drawn(140, 64), drawn(3, 96, 64), drawn(3, 64, 96), act, prob_type, bias1=drawn(3, 96), bias2=drawn(3, 64))
+"""
+
+LISTED = """
+w1, w2 = [drawn(192, 64) for _ in range(3)], [drawn(64, 96) for _ in range(3)]
+for w in w1 + w2:
+    w.main_grad = torch.zeros_like(w, dtype=torch.float32)
+step(drawn(140, 64), w1, w2, gt.swiglu, torch.float32, main_grad=True)
+"""
+
+
+@pytest.mark.parametrize(
+    ("script", "options"),
+    [
+        (LEARNABLE, [EXAMPLES / "starrelu.gt", "--type", "scale=f32,shift=f32,bias1=bf16,bias2=bf16"]),
+        (LISTED, ["swiglu", "--without", "bias,bias1,bias2", "--type", "prob=f32", "--listed", "--main-grad"]),
+    ],
+    ids=["learnable", "listed"],
+)
+def test_a_step_that_was_compiled_ahead_compiles_nothing(script, options, device, tmp_path, monkeypatch):
+    monkeypatch.setenv("GROUPTILE_CACHE_DIR", str(tmp_path))
+    if device == "cuda":
+        grouptile("compile", *options, "--step")
+    monkeypatch.setenv("GROUPTILE_LOG", "1")
+    done = subprocess.run([sys.executable, "-c", PREAMBLE + script, device], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "grouptile: compiled" not in done.stderr
