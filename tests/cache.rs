@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{PermissionsExt, chown, symlink};
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant, SystemTime};
@@ -34,7 +34,7 @@ fn child() {
                 for name in names.split_whitespace() {
                     let compiled = jit::compile(&source(name), ARCH).unwrap();
                     assert!(compiled.name() == name && compiled.cubin.starts_with(b"\x7fELF"));
-                    println!("origin {:?}", compiled.origin);
+                    println!("origin {:?}\ncubin {name} {}", compiled.origin, blake3::hash(&compiled.cubin));
                 }
             });
         }
@@ -193,6 +193,53 @@ fn a_killed_compiler_holds_nobody_up() {
         assert!(report.origins().len() == 1 && report.err.is_empty() && start.elapsed().as_secs() < 40);
         assert_eq!(Cache::at(dir.path()).compile(&source(&name), ARCH).unwrap().origin, Origin::Disk);
     }
+}
+
+/// Four lanes of jobs share a cache too small for their kernels, so that a kill may fall while one is being compiled,
+/// written, read or pruned, and while others wait for it.
+#[test]
+fn after_200_kills_at_random_moments_no_run_has_failed_hung_or_loaded_a_wrong_kernel() {
+    const KILLS_A_LANE: usize = 50;
+    let (dir, names) = (tempdir().unwrap(), ["a", "b", "c", "d"]);
+    let cubins =
+        |out: &str| out.lines().filter(|line| line.starts_with("cubin ")).map(str::to_owned).collect::<Vec<_>>();
+    let right = cubins(&run(&mut job(dir.path(), &names.join(" "))).out);
+    let limit = Cache::at(dir.path()).entries().unwrap()[0].bytes * 3 / 2;
+    assert_eq!(right.len(), names.len());
+
+    let lane = |seed| {
+        let (mut random, mut names, mut kills, mut life) = (fastrand::Rng::with_seed(seed), names, 0, None);
+        while kills < KILLS_A_LANE {
+            random.shuffle(&mut names);
+            let mut command = job(dir.path(), &names[..2].join(" "));
+            let mut child = command.env("GROUPTILE_CACHE_LIMIT", limit.to_string()).spawn().unwrap();
+            // A kill falls within the time that the last whole run took. One run in ten is left to finish, which it
+            // must do well before it would give up on a lock.
+            let doom = life.filter(|_| random.usize(..10) > 0).map(|life: Duration| life.mul_f64(random.f64()));
+            let start = Instant::now();
+            while child.try_wait().unwrap().is_none() && start.elapsed() < doom.unwrap_or(Duration::from_secs(40)) {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            child.kill().unwrap();
+            let output = child.wait_with_output().unwrap();
+            let [out, err] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+            let loaded = cubins(&out);
+            assert!(err.is_empty() && loaded.iter().all(|cubin| right.contains(cubin)), "{out}{err}");
+            if doom.is_some() && output.status.signal() == Some(9) {
+                kills += 1;
+            } else {
+                assert!(output.status.success() && loaded.len() == 2, "{}: {out}", output.status);
+                life = Some(start.elapsed());
+            }
+        }
+    };
+    std::thread::scope(|scope| (0..4).for_each(|seed| drop(scope.spawn(move || lane(seed)))));
+
+    let cache = Cache::at(dir.path());
+    assert!(cache.entries().unwrap().iter().all(|entry| names.contains(&entry.name.as_str())));
+    assert_eq!(cubins(&run(&mut job(dir.path(), &names.join(" "))).out), right);
+    cache.clear().unwrap();
+    assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 0);
 }
 
 #[test]
