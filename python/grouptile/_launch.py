@@ -113,13 +113,11 @@ def _describe(name: str, tensor: Tensor, device: torch.device) -> tuple[int, int
 
 
 def places_of(matrices: Matrices) -> list[int] | None:
-    """Each matrix's address, if a kernel can use them all where they lie."""
-    first, strides = matrices.first, matrices.parts[0].stride()
+    """Each matrix's address, if they are all laid out alike."""
+    strides = matrices.parts[0].stride()
     if any(part.layout is not torch.strided or part.is_neg() or part.stride() != strides for part in matrices.parts):
         return None
-    places = [part.data_ptr() for part in matrices.parts]
-    usable = first.is_cpu or _native.can_list(places, code_of("w", first.dtype), first.shape, first.stride())
-    return places if usable else None
+    return [part.data_ptr() for part in matrices.parts]
 
 
 def _describe_stack(name: str, matrices: Matrices, device: torch.device) -> Any:

@@ -36,22 +36,33 @@ pub fn holes(plan: &Plan, ring: &Ring) -> Value {
         "panels_transposed": transposed,
         "atom": plan.atom(),
         "transposes": format!("{}, {}", u8::from(transposed), u8::from(is_wgrad)),
-        "shapes": (ring.step..=walk.max_rows).step_by(ring.step as usize).map(|height| wgmma(height, ring.step)).collect::<Vec<_>>(),
         "fragments": (1..walk.max_rows / FRAGMENT_ROWS).collect::<Vec<_>>(),
     })
 }
 
-/// The operands of the wgmma for one height. Its list of registers goes on from that of the height before.
-fn wgmma(height: u32, step: u32) -> Value {
-    let (count, shorter) = (height / 2, height - step);
-    let more: Vec<_> = (shorter / 2..count).map(|register| format!("%{register}")).collect();
-    let before = if shorter == 0 { "\"".to_owned() } else { format!("REGISTERS_{shorter} \",") };
+/// The pieces of Hopper's one asm statement for a stage.
+pub fn wgmma(plan: &Plan, ring: &Ring) -> Value {
+    let (max_rows, step) = (plan.walk.max_rows, ring.step);
+    let heights = (step..=max_rows).step_by(step as usize);
+    // Each list of registers goes on from that of the height before.
+    let registers = |name: &str, half: u32, height: u32| {
+        let more: Vec<_> = (height - step + half..height).step_by(2).map(|operand| format!("%{operand}")).collect();
+        let before = if height == step { "\"".to_owned() } else { format!("{name}_{} \",", height - step) };
+        format!("{before}{}\"", more.join(","))
+    };
+    let lists = heights.clone().map(
+        |height| json!({ "height": height, "low": registers("LOW", 0, height), "high": registers("HIGH", 1, height) }),
+    );
+    let counts = if plan.variant.form == Form::Wgrad { 1..=4 } else { 4..=4 };
+    let cases = heights.flat_map(|height| counts.clone().map(move |count| (height, count))).map(|(height, count)| {
+        json!({ "label": format!("N{height}K{}", 16 * count), "slices": vec![format!("SLICE({height})"); count].join(" ") })
+    });
+    let accumulators: Vec<_> = (0..max_rows / 2).step_by(8).map(|first| format!("EIGHT({first})")).collect();
+    let inputs = ["which", "panel", "rows", "keep", "half", "panel_slice", "rows_slice"].into_iter().zip(max_rows..);
     json!({
-        "height": height,
-        "registers": format!("{before}{}\"", more.join(",")),
-        "accumulators": (0..count).step_by(8).map(|first| format!("EIGHT({first})")).collect::<Vec<_>>().join(", "),
-        "a": count,
-        "b": count + 1,
-        "keep": count + 2,
+        "heights": lists.collect::<Vec<_>>(),
+        "cases": cases.collect::<Vec<_>>(),
+        "accumulators": accumulators.join(", "),
+        "operands": Value::from_iter(inputs),
     })
 }

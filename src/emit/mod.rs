@@ -84,7 +84,9 @@ pub fn kernel(plan: &Plan) -> String {
     render(
         variant.backend,
         "kernel",
-        [common, program::holes(plan)].into_iter().chain(plan.ring.as_ref().map(|ring| gemm::holes(plan, ring))),
+        [common, program::holes(plan)]
+            .into_iter()
+            .chain(plan.ring.iter().flat_map(|ring| [gemm::holes(plan, ring), gemm::wgmma(plan, ring)])),
     )
 }
 

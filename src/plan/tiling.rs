@@ -127,8 +127,8 @@ fn gemm(variant: &Variant, needs: &Needs, mut dock: Dock, tallest: u32) -> Resul
     // Without room for two blocks on a multiprocessor, one block takes two panels.
     let panels = panels(lines)?.unwrap_or(if is_hopper || variant.arch.shared_bytes(2) > 100 * KIB { 1 } else { 2 });
     // A taller tile would spill this epilogue's registers.
-    let (tallest, usual) = if is_hopper { (tallest, tallest) } else { (tallest.min(160), tallest.min(128)) };
-    let mut rows = lines.tile.map_or(Ok(usual), |tile| rows_of(tile, needs.grain))?.min(tallest);
+    let tallest = if is_hopper { tallest } else { (tallest - SUBTILE).max(64) };
+    let mut rows = lines.tile.map_or(Ok(tallest), |tile| rows_of(tile, needs.grain))?.min(tallest);
     let memory = loop {
         // A weight gradient loads its rows in blocks of 64.
         if is_wgrad && rows > 64 {

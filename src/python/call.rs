@@ -161,11 +161,6 @@ unsafe fn run_on_host(call: &Call<DevicePtr>, outputs: &[u64]) -> Result<()> {
     Ok(())
 }
 
-#[pyfunction]
-pub fn can_list(_places: Vec<u64>, _dtype: usize, _shape: Vec<usize>, _strides: Vec<usize>) -> bool {
-    true
-}
-
 /// Checks offsets that lie on the CPU.
 #[pyfunction]
 pub fn check_offsets(offs: Described, rows: usize) -> Result<()> {

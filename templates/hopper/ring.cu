@@ -17,7 +17,7 @@ struct alignas(16) Ticket {
   DEVICE u32 height() const { return ceil_div(tile.rows, STEP) * STEP; }
   DEVICE u32 depth(const Problem& p) const { return WGRAD ? size : p.k; }
   // An empty product still takes one stage, of zeros.
-  DEVICE u32 steps(const Problem& p) const { return max(ceil_div(depth(p), DEPTH), 1); }
+  DEVICE u32 steps(const Problem& p) const { return ceil_div(max(depth(p), 1), DEPTH); }
   // The share of one panel of one block. It may lie wholly past the last column.
   DEVICE Tile part(u32 rank, u32 panel) const {
     return {tile.group, tile.col + (rank * PANELS + panel) * TILE_COLS, tile.row, tile.rows};

@@ -32,15 +32,10 @@ DEVICE void for_height(u32 rows, Body body) {
 template <class Meanwhile>
 DEVICE void multiply(Accumulators& acc, const Operands& operands, const Problem& p, const Job& job, u32 ring, u32 warp, Meanwhile meanwhile) {
   const u32 steps = ceil_div(WGRAD ? job.size : p.k, DEPTH), low = lane_id() / 8 % 2, high = lane_id() / 16;
-  auto load = [&](u32 step, u32 stage, u32 height) {
-    if (step < steps) {
-      load_panel(operands.panels, p, job, step * DEPTH, ring + stage * STAGE_BYTES + own_panel() * PANEL_BYTES);
-      load_rows(operands.rows, job, height, step * DEPTH, ring + stage * STAGE_BYTES + PANELS * PANEL_BYTES);
-    }
-    commit_copies();
-  };
+  Loader loader(operands, p, job);
 #pragma unroll 1
-  for (u32 step = 0; step < STAGES - 1; ++step) load(step, step, MAX_ROWS);
+  for (u32 stage = 0; stage < STAGES - 1; ++stage, loader.end_stage())
+    if (loader.left > 0) loader.load(RAGGED, true, ring + stage * STAGE_BYTES, MAX_ROWS);
   meanwhile();
 #pragma unroll
   for (u32 i = 0; i < MAX_ROWS; ++i) acc[i % 2][i / 2] = 0.0f;
@@ -48,6 +43,11 @@ DEVICE void multiply(Accumulators& acc, const Operands& operands, const Problem&
 #pragma unroll 1
     for (u32 step = 0, stage = 0; step < steps; ++step, stage = stage == STAGES - 1 ? 0 : stage + 1) {
       wait_for_copies<STAGES - 2>(), __syncthreads();
+      // The stage before this one is free. Its copies are spread among the products, unless they are needed at once.
+      constexpr u32 SHARES = STAGES > 2 ? DEPTH / 16 : 1;
+      const u32 vacant = ring + (stage ? stage - 1 : STAGES - 1) * STAGE_BYTES;
+      const bool is_whole = loader.is_whole();
+      if (!is_whole && loader.left > 0) loader.load(RAGGED, true, vacant, height);
       const u32 panel = ring + stage * STAGE_BYTES + own_panel() * PANEL_BYTES, rows = ring + stage * STAGE_BYTES + PANELS * PANEL_BYTES;
 #pragma unroll
       for (u32 slice = 0; slice < DEPTH / 16; ++slice) {
@@ -60,9 +60,9 @@ DEVICE void multiply(Accumulators& acc, const Operands& operands, const Problem&
 #pragma unroll
           for (u32 i = 0; i < 4; ++i) mma(acc[i % 2] + 8 * block + i / 2 * 4, a[i % 2], b[i / 2 * 2], b[i / 2 * 2 + 1]);
         }
-        // The stage before this one is free. Refilling it here lets the copies issue behind the first products.
-        if (slice == 0) load(step + STAGES - 1, stage ? stage - 1 : STAGES - 1, height);
+        if (slice < SHARES) loader.load(WHOLE, is_whole, vacant, height, slice, SHARES);
       }
+      loader.end_stage();
     }
   });
 }
