@@ -81,6 +81,17 @@ fn long_chains_take_no_stack() {
     }
 }
 
+#[test]
+fn where_sees_through_any_number_of_nots_at_once() {
+    let text = |nots: usize, uses| {
+        let terms = repeated(uses, |i| format!(" + where(c, acc, {i})"));
+        with_body(&format!("let c = {}acc\nout h[row, col] = acc{terms}", "not ".repeat(nots)))
+    };
+    let printed = |nots| Epilogue::parse(&text(nots, 1)).unwrap().to_string();
+    assert!(printed(4) == printed(0) && printed(3) == printed(1) && printed(1).contains("where(acc, 0, acc)"));
+    capped("check f.gt", &text(90_000, 20_000), 0);
+}
+
 /// The time that this thread has run, which other tests do not add to.
 fn processor_time() -> Duration {
     let now = rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime);
@@ -100,7 +111,8 @@ fn seconds(text: &str) -> [f64; 3] {
 
 #[test]
 fn time_grows_in_step_with_the_program() {
-    let steps: [(&str, fn(usize) -> String); 4] = [
+    type Line = fn(usize) -> String;
+    let steps: [(&str, Line); 4] = [
         ("chain", |i| format!("silu(v{i}) * gain + acc")),
         ("branches", |i| format!("where(acc > {i}, v{i} * acc, gain)")),
         ("product", |i| format!("v{i} * acc * 1.01")),

@@ -32,6 +32,8 @@ struct Entry {
     node: Node,
     axes: Axes,
     name: Option<String>,
+    /// For a chain of `not`s, the value at its end and whether their number is odd. A chain may be very long.
+    under_nots: Option<(Value, bool)>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -138,12 +140,8 @@ impl Graph {
             (Op::Where, &[_, a, b], [Some(condition), ..]) => Some(if condition != 0.0 { a } else { b }),
             (Op::Where, &[_, a, b], _) if a == b => Some(a),
             (Op::Where, &[condition, a, b], _) => {
-                // A loop, since a chain of `not`s can be longer than the stack is deep.
-                let mut plain = [condition, a, b];
-                while let Some([inner]) = self.applied(Op::Not, plain[0]) {
-                    plain = [inner, plain[2], plain[1]];
-                }
-                (plain[0] != condition).then(|| self.apply(Op::Where, &plain))
+                let (plain, is_negated) = self.entries[condition.index()].under_nots?;
+                Some(self.apply(Op::Where, &if is_negated { [plain, b, a] } else { [plain, a, b] }))
             }
             (Op::And | Op::Or, &[a, _], [_, Some(fixed), _]) | (Op::And | Op::Or, &[_, a], [Some(fixed), ..]) => {
                 let decides = (fixed != 0.0) == (op == Op::Or);
@@ -167,7 +165,15 @@ impl Graph {
 
     fn intern(&mut self, node: Node, axes: Axes) -> Value {
         *self.known.entry(node).or_insert_with_key(|node| {
-            self.entries.push(Entry { node: node.clone(), axes, name: None });
+            let under_nots = match node {
+                Node::Apply(Op::Not, operands) => {
+                    let (plain, is_negated) =
+                        self.entries[operands[0].index()].under_nots.unwrap_or((operands[0], false));
+                    Some((plain, !is_negated))
+                }
+                _ => None,
+            };
+            self.entries.push(Entry { node: node.clone(), axes, name: None, under_nots });
             Value(self.entries.len() as u32 - 1)
         })
     }
