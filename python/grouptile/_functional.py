@@ -11,7 +11,7 @@ from torch import Tensor
 from . import _gradients as gradients
 from . import _operators as operators
 from ._epilogue import LINEAR, Bound, Epilogue, bound
-from ._launch import Settings, beside, launch, require_tensor
+from ._launch import Settings, beside, launch, linear_at_once, require_tensor
 from ._weights import Operand, Weight, autocast, joined, parts_of
 from ._wgrad import Destination, weight_gradient, write_gradient
 
@@ -45,14 +45,18 @@ def grouped_linear(
     `main_grad` of each of its tensors. Returns a tensor, or a named tuple if `act` has several outputs.
     """
     act = _PLAIN if act is None else bound(act)
-    x, parts = require_tensor("x", x), parts_of("w", w)
+    x = require_tensor("x", x)
     if not torch.compiler.is_compiling():
-        outputs = _linear(x, parts, offs, act, pairs, deterministic, schedule, main_grad)
+        outputs: Any = (
+            None if main_grad is not False else linear_at_once(act, x, w, offs, pairs, deterministic, schedule)
+        )
+        outputs = outputs or _linear(x, parts_of("w", w), offs, act, pairs, deterministic, schedule, main_grad)
     elif main_grad:
-        outputs = operators.uncompiled(_linear)(x, parts, offs, act, pairs, deterministic, schedule, main_grad)
+        eager = operators.uncompiled(_linear)
+        outputs = eager(x, parts_of("w", w), offs, act, pairs, deterministic, schedule, main_grad)
     else:
         shared = operators.shared(act, x, pairs, deterministic, schedule)
-        outputs = torch.ops.grouptile.grouped_linear(x, parts, offs, *shared)
+        outputs = torch.ops.grouptile.grouped_linear(x, parts_of("w", w), offs, *shared)
     return act.epilogue._results(*outputs) if len(outputs) > 1 else outputs[0]
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from . import _native
-from ._epilogue import Epilogue, Value
+from ._epilogue import Bound, Epilogue, Value
 from ._weights import Matrices, Operand
 
 # In the order of Rust's `DType`.
@@ -143,6 +143,24 @@ def is_watched(first: Tensor, *others: object) -> bool:
     )
 
 
+_shortcut = _native.Shortcut((Tensor, torch.nn.Parameter), DTYPES, getattr(torch._C, "_cuda_getCurrentRawStream", None))
+
+
+def linear_at_once(
+    act: Bound, x: Tensor, w: object, offs: object, pairs: str, deterministic: bool | None, schedule: str | None
+) -> list[Tensor] | None:
+    """`grouped_linear` with the least Python, or `None` if the call needs autograd or anything else that is unusual."""
+    if type(x) not in _ORDINARY or not x.is_cuda or _recorders or _dispatch_modes():
+        return None
+    if torch._C._is_any_autocast_enabled() or torch._C._get_deterministic_algorithms():
+        return None
+    epilogue, inputs = act
+    lines, ordinal = Settings.of(epilogue, pairs, deterministic, schedule).schedule, x.get_device()
+    _devices_used.add(ordinal)
+    operands, records = (x, w, offs), torch.is_grad_enabled()
+    return _shortcut.linear(epilogue._program, operands, inputs, pairs, deterministic, lines, ordinal, records)
+
+
 def launch(
     form: str,
     epilogue: Epilogue,
@@ -242,7 +260,7 @@ def run(
             outputs.append(output := allocate(shape, dtype=DTYPES[code], device=device))
             addresses.append(output.data_ptr())
     else:
-        addresses.append(onto[0])
+        addresses.append(0 if places else onto[0])
     if rehearsal is not None:
         rehearsal.append((*arguments, ordinal, places))
     elif ordinal is None:

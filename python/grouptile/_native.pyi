@@ -1,6 +1,8 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from typing import TypeAlias, final
+
+import torch
 
 VERSION: str
 
@@ -47,6 +49,23 @@ class Prepared:
     @property
     def kernels(self) -> list[tuple[str, str, str, str | None]]: ...
     def run(self, outputs: Sequence[int], workspace: int, stream: int) -> None: ...
+
+@final
+class Shortcut:
+    def __new__(
+        cls, classes: Sequence[type], dtypes: Sequence[torch.dtype], current_stream: Callable[[int], int] | None
+    ) -> Shortcut: ...
+    def linear(
+        self,
+        program: Program,
+        operands: tuple[object, object, object],
+        inputs: Mapping[str, object],
+        pairs: str,
+        deterministic: bool | None,
+        schedule: Schedule,
+        ordinal: int,
+        records_gradients: bool,
+    ) -> list[torch.Tensor] | None: ...
 
 def prepare(
     form: str,

@@ -3,10 +3,16 @@
 use super::DevicePtr;
 use super::maps::TensorMap;
 
-#[derive(Default)]
 pub struct Struct {
     bytes: Vec<u8>,
     alignment: usize,
+}
+
+impl Default for Struct {
+    /// With room for most, so that it need not grow.
+    fn default() -> Self {
+        Self { bytes: Vec::with_capacity(1000), alignment: 1 }
+    }
 }
 
 impl Struct {
@@ -19,13 +25,15 @@ impl Struct {
 
     /// Fields of type `u32`. Calls are checked so that their sizes fit.
     pub fn words(&mut self, words: &[usize]) -> &mut Self {
-        self.align(4).bytes.extend(words.iter().flat_map(|&word| (word as u32).to_le_bytes()));
+        self.align(4);
+        words.iter().for_each(|&word| self.bytes.extend_from_slice(&(word as u32).to_le_bytes()));
         self
     }
 
     /// Fields of type `u64`.
     pub fn longs(&mut self, longs: &[usize]) -> &mut Self {
-        self.align(8).bytes.extend(longs.iter().flat_map(|&long| (long as u64).to_le_bytes()));
+        self.align(8);
+        longs.iter().for_each(|&long| self.bytes.extend_from_slice(&(long as u64).to_le_bytes()));
         self
     }
 

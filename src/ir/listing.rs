@@ -87,7 +87,6 @@ pub trait Dialect {
 
 /// `name = text`
 pub struct Line {
-    pub value: Value,
     pub name: String,
     pub text: Text,
 }
@@ -117,7 +116,7 @@ pub fn list(graph: &Graph, roots: &[Value], known: &mut HashMap<Value, Text>, di
         if uses[value.index()] > 1 || stands_out && !is_root[value.index()] {
             let name = dialect.variable(graph.name(value).unwrap_or("t"));
             let variable = Text { is_test: text.is_test, ..Text::atom(&name) };
-            lines.push(Line { value, name, text: std::mem::replace(&mut text, variable) });
+            lines.push(Line { name, text: std::mem::replace(&mut text, variable) });
         }
         known.insert(value, text);
     }

@@ -36,9 +36,9 @@ impl Demand<'_> {
         match backend {
             Backend::Hopper => self.hopper(arch.shared_bytes(1)),
             // Two blocks hide each other's epilogues, if each still has a pipeline.
-            Backend::Portable => match self.portable(arch, 2, 3) {
+            Backend::Portable => match self.portable(arch, 2) {
                 Ok(memory) if self.panels == 1 => Ok(memory),
-                _ => self.portable(arch, 1, 2),
+                _ => self.portable(arch, 1),
             },
         }
     }
@@ -69,13 +69,13 @@ impl Demand<'_> {
     }
 
     /// The buffers take the ring's place once the product is done.
-    fn portable(&self, arch: Arch, resident: u32, least: u32) -> Result<Memory, String> {
+    fn portable(&self, arch: Arch, resident: u32) -> Result<Memory, String> {
         let (limit, stage) = (arch.shared_bytes(resident), self.stage());
         let buffers = self.panels * self.dock.buffers * self.dock.buffer_bytes();
         let tables = self.panels * self.hoisted() + 32 * 64 + 64; // a `Walk` for each lane, and two jobs
         let stages = match self.stages {
             Stages::Exactly(count) => count,
-            Stages::Auto => (limit.saturating_sub(tables) / stage).clamp(least, 4),
+            Stages::Auto => (limit.saturating_sub(tables) / stage).clamp(2, 4),
         };
         let shared_bytes = (stages * stage).max(buffers) + tables;
         if shared_bytes > limit {

@@ -2,7 +2,7 @@
 
 use super::hoist::Hoisted;
 use super::memory::{Demand, Memory};
-use super::{Dock, FRAGMENT_ROWS, Form, Onto, PANEL, SUBTILE, Stream, Total, Variant, Walk};
+use super::{Arch, Dock, FRAGMENT_ROWS, Form, Onto, PANEL, SUBTILE, Stream, Total, Variant, Walk};
 use crate::Result;
 use crate::error::refuse;
 use crate::ir::Formula;
@@ -73,7 +73,8 @@ pub fn choose(
     });
     let staged = streams.iter().map(|stream| stream.bytes() / 512);
     let tables = hoisted.by_tile.len() + 2 * hoisted.by_col.len() + 4 * hoisted.by_row.len();
-    let registers = partials.chain(staged).sum::<u32>() + tables as u32 + hoisted.element_width;
+    let temporaries = hoisted.element_width + (hoisted.element_cost / 16).min(16);
+    let registers = partials.chain(staged).sum::<u32>() + tables as u32 + temporaries;
     let is_light = totals.is_empty() && 8 * units * hoisted.element_cost <= UNROLL_LIMIT && registers <= 28;
 
     let mut dock = Dock {
@@ -125,18 +126,25 @@ fn gemm(variant: &Variant, needs: &Needs, mut dock: Dock, tallest: u32) -> Resul
     let (lines, is_wgrad) = (&variant.lines, variant.form == Form::Wgrad);
     let (is_hopper, stages) = (variant.backend == Backend::Hopper, lines.stages.unwrap_or(Stages::Auto));
     // Without room for two blocks on a multiprocessor, one block takes two panels.
-    let panels = panels(lines)?.unwrap_or(if is_hopper || variant.arch.shared_bytes(2) > 100 * KIB { 1 } else { 2 });
+    let asked = panels(lines)?;
+    let mut panels = asked.unwrap_or(if is_hopper || variant.arch.shared_bytes(2) > 80 * KIB { 1 } else { 2 });
     // A taller tile would spill this epilogue's registers.
-    let tallest = if is_hopper { tallest } else { (tallest - SUBTILE).max(64) };
+    let tallest = match (is_hopper, variant.arch) {
+        (true, _) => tallest,
+        // The portable mainloop holds its operands in registers too, and ptxas needs more for them on the other cards.
+        (false, Arch::Sm90) => (tallest - SUBTILE).max(64),
+        (false, _) => (tallest - SUBTILE).clamp(64, 128),
+    };
     let mut rows = lines.tile.map_or(Ok(tallest), |tile| rows_of(tile, needs.grain))?.min(tallest);
     let memory = loop {
-        // A weight gradient loads its rows in blocks of 64.
-        if is_wgrad && rows > 64 {
+        // The copy engine loads a weight gradient's rows in blocks of 64.
+        if is_hopper && is_wgrad && rows > 64 {
             rows -= rows % 64;
         }
         match (Demand { needs, dock: &dock, rows, panels, is_wgrad, stages }).fit(variant.backend, variant.arch) {
             Ok(memory) => break memory,
             Err(_) if lines.buffers.is_none() && dock.buffers > 2 => dock.buffers -= 1,
+            Err(_) if asked.is_none() && panels > 1 => panels = 1,
             Err(_) if lines.tile.is_none() && rows > SUBTILE => rows -= SUBTILE,
             Err(sum) => refuse!(Plan, "`tile {rows} x {}` does not fit in shared memory: {sum}", panels * PANEL),
         }
@@ -145,7 +153,7 @@ fn gemm(variant: &Variant, needs: &Needs, mut dock: Dock, tallest: u32) -> Resul
     let heights = lines.heights.unwrap_or(Heights::Fitted);
     let step = match heights {
         Heights::Fixed => rows,
-        Heights::Fitted if is_wgrad => rows.min(64),
+        Heights::Fitted if is_hopper && is_wgrad => rows.min(64),
         Heights::Fitted if !is_hopper && rows % SUBTILE == 0 => SUBTILE,
         Heights::Fitted => FRAGMENT_ROWS,
     };

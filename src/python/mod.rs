@@ -2,6 +2,7 @@
 
 mod call;
 mod program;
+mod shortcut;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -40,6 +41,8 @@ mod _native {
     use super::call::{Prepared, check_offsets, prepare, synchronize};
     #[pymodule_export]
     use super::program::{Program, Schedule};
+    #[pymodule_export]
+    use super::shortcut::Shortcut;
     #[pymodule_export]
     use super::{main, search_also};
 

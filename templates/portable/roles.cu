@@ -23,6 +23,8 @@ DEVICE void post(const Arguments& arguments, const Problem& p, u32 index, Job& t
   if (TRACED && job.tile.rows) arguments.trace[index] = job.tile;
 }
 
+DEVICE Tile own_part(const Tile& tile) { return {tile.group, tile.col + own_panel() * TILE_COLS, tile.row, tile.rows}; }
+
 extern "C" __global__ __launch_bounds__(128 * PANELS, 2 / PANELS)
 void {{entry}}(const __grid_constant__ Arguments arguments, const __grid_constant__ Problem p,
     const __grid_constant__ Operands operands) {
@@ -33,13 +35,13 @@ void {{entry}}(const __grid_constant__ Arguments arguments, const __grid_constan
     __syncthreads();
     const Job job = SHARED.jobs[turn];
     if (!job.tile.rows) return;
-    const Tile tile{job.tile.group, job.tile.col + own_panel() * TILE_COLS, job.tile.row, job.tile.rows};
     Accumulators acc;
     multiply(acc, operands, p, job, address(SHARED.ring), warp % 4, [&] {
       if (warp == 0) post(arguments, p, next_index(p, SHARED.index, SHARED.walks[0].total, gridDim.x), SHARED.jobs[turn ^ 1]);
-      if (HOISTS && warp % 4 == 1) hoist(arguments, p, tile, SHARED.hoisted[own_panel()]);
+      if (HOISTS && warp % 4 == 1) hoist(arguments, p, own_part(job.tile), SHARED.hoisted[own_panel()]);
     });
     __syncthreads();
+    const Tile tile = own_part(SHARED.jobs[turn].tile);  // read again, so that it holds no registers until now
     Berth berth{arguments, p, tile, SHARED.hoisted[own_panel()], SHARED.staging[own_panel()]};
     finish(arguments, p, tile, berth, warp % 4, [&](Fragment& to, u32 index) { pick_fragment(to, acc, index); });
   }
