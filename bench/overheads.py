@@ -1,7 +1,8 @@
-"""What grouptile costs beside its GEMMs: determinism, the epilogue alone, the first call, and the host's time."""
+"""What each of these costs: determinism, the epilogue alone, the portable back end, a first call, the host."""
 
 import argparse
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -11,7 +12,7 @@ import torch
 
 import entry
 import grouptile as gt
-from peers import Layer
+from peers import KERNELS, Layer
 from workloads import WORKLOADS, Contestant, race
 
 FIRST_CALL = """
@@ -74,6 +75,18 @@ def apply() -> None:
         print(f"{load.name:14}apply, {bandwidth(Layer(load))}")
 
 
+def portable() -> None:
+    shares = []
+    for load in WORKLOADS:
+        layer, line = Layer(load), f"{load.name:14}portable over hopper:"
+        for kernel in KERNELS:
+            ms = race({name: entry.grouptile(layer, kernel, f"backend {name}") for name in ("hopper", "portable")}, 200)
+            shares.append(ms["hopper"] / ms["portable"])
+            line += f" {kernel} {shares[-1]:.3f}"
+        print(line, flush=True)
+    print(f"the geometric mean of {len(shares)} cells is {statistics.geometric_mean(shares):.3f}")
+
+
 def first_call() -> None:
     with tempfile.TemporaryDirectory() as cache:
         for state in ("cold", "warm"):
@@ -95,7 +108,7 @@ def host_time() -> None:
 
 
 def main() -> None:
-    measures = {measure.__name__: measure for measure in (determinism, apply, first_call, host_time)}
+    measures = {measure.__name__: measure for measure in (determinism, apply, portable, first_call, host_time)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=measures, default=list(measures))
     chosen = parser.parse_args().only

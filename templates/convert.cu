@@ -3,6 +3,7 @@
 enum Type : u32 { {{types}} };
 
 DEVICE f64 read(const void* data, Type type, u64 at) {
+  __builtin_assume(__isGlobal(data));
   switch (type) {
     case Bf16: return unpack<bf16>(static_cast<const u16*>(data)[at], 0);
     case F16: return unpack<f16>(static_cast<const u16*>(data)[at], 0);
@@ -17,6 +18,7 @@ DEVICE f64 read(const void* data, Type type, u64 at) {
 }
 
 DEVICE void write(void* data, Type type, u64 at, f64 value) {
+  __builtin_assume(__isGlobal(data));
   switch (type) {
     case Bf16: static_cast<u16*>(data)[at] = pack<bf16>(value, 0); break;
     case F16: static_cast<u16*>(data)[at] = pack<f16>(value, 0); break;

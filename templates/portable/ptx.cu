@@ -53,6 +53,7 @@ DEVICE void copy_to_global(u32 from, const TensorMap& map, Coordinates at) {
 
 // What Hopper's stmatrix does: each lane names one row of one of four 8 x 8 matrices.
 DEVICE void store_transposed(u32 to, const u32 (&words)[4]) {
+  __syncwarp();  // other lanes have read the inputs that lay here
 #pragma unroll
   for (u32 matrix = 0; matrix < 4; ++matrix) {
     u32 word;

@@ -18,6 +18,7 @@ extern __shared__ __align__(1024) Shared dynamic_shared[];
 DEVICE void post(const Arguments& arguments, const Problem& p, u32 index, Job& to) {
   Walk& walk = SHARED.walks[lane_id()];
   const Job job = index < walk.total ? walk.job(p, index) : Job{};
+  __syncwarp();  // every lane has read the last index
   if (lane_id() != 0) return;
   to = job, SHARED.index = index;
   if (TRACED && job.tile.rows) arguments.trace[index] = job.tile;
