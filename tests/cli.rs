@@ -286,3 +286,9 @@ fn a_closed_pipe_is_no_failure_but_a_full_disk_is() {
     let full = Stdio::from(fs::File::options().write(true).open("/dev/full").unwrap());
     assert!(finish(grouptile(&["emit", "swiglu"]).stdout(full), 1).1.contains("cannot write to standard output"));
 }
+
+#[test]
+fn an_input_that_is_left_out_takes_its_gradient_with_it() {
+    let cuda = support::printed(&["emit", "swiglu", "--kernel", "dact", "--without", "bias"]);
+    assert!(cuda.lines().next().unwrap().ends_with("-> dacc[row, 2*col], dprob[row], h[row, col]"), "{cuda}");
+}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import keyword
 import os
 from collections import namedtuple
 from collections.abc import Callable, Sequence
@@ -21,7 +22,14 @@ def _axes(text: str) -> tuple[str, ...]:
 
 @cache
 def _tuple_type(names: tuple[str, ...]) -> Callable[..., Any]:
-    return namedtuple("Outputs", names, rename=True)
+    """A name that cannot be a field loses its leading underscores, and gains one at its end: `lambda_`."""
+    fields: list[str] = []
+    for name in names:
+        field = name.lstrip("_") + "_" if name.startswith("_") else name
+        while keyword.iskeyword(field) or field in fields or (field != name and field in names):
+            field += "_"
+        fields.append(field)
+    return namedtuple("Outputs", fields, rename=True)
 
 
 class Epilogue:

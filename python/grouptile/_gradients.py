@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ._epilogue import LINEAR, Epilogue, Value
-from ._launch import Settings, launch
+from ._launch import Settings, is_transformed, launch
 from ._weights import Operand
 
 
@@ -20,6 +21,13 @@ def split(inputs: Mapping[str, Value]) -> tuple[dict[str, Tensor], dict[str, Val
 
 
 def needs_autograd(*values: object) -> bool:
+    """Also refuses the kinds of differentiation that do not set `requires_grad`, which would silently give zeros."""
+    if is_transformed():
+        for value in (value for value in values if isinstance(value, Tensor)):
+            if torch._C._functorch.is_functorch_wrapped_tensor(value):
+                raise RuntimeError("grouptile does not support the transforms of `torch.func`; use `backward`")
+            if forward_ad.unpack_dual(value).tangent is not None:
+                raise RuntimeError("grouptile has no forward-mode derivative; use `backward`")
     if torch.is_grad_enabled():
         for value in values:  # twice as fast as `any`
             if isinstance(value, Tensor) and value.requires_grad:

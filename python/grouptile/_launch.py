@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from . import _native
 from ._epilogue import Bound, Epilogue, Value
@@ -143,6 +144,11 @@ def is_watched(first: Tensor, *others: object) -> bool:
     )
 
 
+def is_transformed() -> bool:
+    """Whether forward-mode differentiation or a transform of `torch.func` is under way."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
 _shortcut = _native.Shortcut((Tensor, torch.nn.Parameter), DTYPES, getattr(torch._C, "_cuda_getCurrentRawStream", None))
 
 
@@ -152,7 +158,7 @@ def linear_at_once(
     """`grouped_linear` with the least Python, or `None` if the call needs autograd or anything else that is unusual."""
     if type(x) not in _ORDINARY or not x.is_cuda or _recorders or _dispatch_modes():
         return None
-    if torch._C._is_any_autocast_enabled() or torch._C._get_deterministic_algorithms():
+    if torch._C._is_any_autocast_enabled() or torch._C._get_deterministic_algorithms() or is_transformed():
         return None
     epilogue, inputs = act
     lines, ordinal = Settings.of(epilogue, pairs, deterministic, schedule).schedule, x.get_device()

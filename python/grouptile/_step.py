@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -23,7 +24,7 @@ def _calling(**names: str) -> Iterator[None]:
     except (TypeError, ValueError) as error:
         message = str(error)
         for ours, theirs in names.items():
-            message = message.replace(f"`{ours}`", f"`{theirs}`").replace(f"`{ours}.", f"`{theirs}.")
+            message = re.sub(rf"`{ours}(?=[`.[])", f"`{theirs}", message)
         raise type(error)(message) from None
 
 

@@ -150,24 +150,31 @@ impl<'a> Body<'a, '_> {
         let (axes, dtype) = (self.axes(axes), dtype.and_then(|word| self.dtype(word)));
         let halves = self.evaluator.evaluate(steps, &mut self.scope);
         let text = &name.text;
-        let values = axes.zip(halves).and_then(|(axes, halves)| match (reduction, axes.halves(), halves.len()) {
-            (None, ..) if !axes.is_element() => self.evaluator.fail(
+        // A faulty right side with a call in it, such as `mean(x)` or `sum(x) / 2`, has been told what to write.
+        let may_mean_one = halves.is_none() && steps.iter().any(|(step, _)| matches!(step, Step::Call(..)));
+        let unreduced = axes.filter(|axes| reduction.is_none() && !axes.is_element() && !may_mean_one);
+        if let Some(axes) = unreduced {
+            self.evaluator.fail(
                 &name.span,
                 format!("`{text}{axes}` has no element for each row and column, so it must be a reduction"),
                 format!("write `{text}[row, col]`, or put the right side in `sum(...)` or `amax(...)`"),
-            ),
-            (Some(reduction), 1, 2) => Some(vec![self.evaluator.graph.apply(reduction.op(), &halves)]),
-            (None, 1, 2) => self.evaluator.fail(
-                &value.span,
-                format!("this is a pair, but `{text}` has one value a column"),
-                format!("split it with `let a, b = ...`, or write `{text}[row, 2*col]`"),
-            ),
-            (_, 2, 1) => self.evaluator.fail(
-                &value.span,
-                format!("this is a single value, but `{text}` has two a column"),
-                "build a pair with `(a, b)`, or write `col` for `2*col`",
-            ),
-            _ => Some(halves),
+            );
+        }
+        let values = axes.filter(|_| unreduced.is_none()).zip(halves).and_then(|(axes, halves)| {
+            match (reduction, axes.halves(), halves.len()) {
+                (Some(reduction), 1, 2) => Some(vec![self.evaluator.graph.apply(reduction.op(), &halves)]),
+                (None, 1, 2) => self.evaluator.fail(
+                    &value.span,
+                    format!("this is a pair, but `{text}` has one value a column"),
+                    format!("split it with `let a, b = ...`, or write `{text}[row, 2*col]`"),
+                ),
+                (_, 2, 1) => self.evaluator.fail(
+                    &value.span,
+                    format!("this is a single value, but `{text}` has two a column"),
+                    "build a pair with `(a, b)`, or write `col` for `2*col`",
+                ),
+                _ => Some(halves),
+            }
         });
         self.define(name, if reduction.is_some() { Binding::Reduced } else { Binding::Value(values.clone()) });
         Output {

@@ -62,6 +62,14 @@ fn set(lines: &mut Lines, line: &Line) -> Checked<()> {
     match keyword {
         "tile" => match &line.words[..] {
             [rows, times, cols] if times.text == "x" => {
+                if !matches!(cols.text.as_str(), "128" | "256") {
+                    let fix = "a warpgroup holds 128 columns, so a tile has 128 (pingpong) or 256 (cooperative)";
+                    return Err((
+                        cols.span.clone(),
+                        format!("a tile cannot have {} columns", cols.text),
+                        fix.to_owned(),
+                    ));
+                }
                 lines.tile = Some(TileShape { rows: whole(rows, 1..=LARGE)?, cols: whole(cols, 1..=LARGE)? });
             }
             _ => return Err(malformed("192 x 128")),

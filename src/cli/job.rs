@@ -77,6 +77,8 @@ pub struct Job<'a> {
     pub name: String,
     /// The kernel's own epilogue.
     pub epilogue: Epilogue,
+    /// The gradients of inputs that are left out or are numbers, which nobody could ask for.
+    unwanted: Vec<String>,
     options: Options,
 }
 
@@ -85,7 +87,11 @@ impl<'a> Job<'a> {
         let activation = pick(&shared.source)?;
         let options = options(shared, &activation)?;
         let epilogue = activation.for_kernel(shared.kernel)?;
-        let job = Self { shared, name: activation.name().to_owned(), epilogue, options };
+        let is_settled = |name: &String| shared.without.contains(name) || shared.set.iter().any(|(set, _)| set == name);
+        let gradients = activation.inputs().iter().zip(epilogue.outputs()).filter(|_| shared.kernel == Kernel::Dact);
+        let unwanted =
+            gradients.filter(|(input, _)| is_settled(&input.name)).map(|(_, gradient)| gradient.name.clone()).collect();
+        let job = Self { shared, name: activation.name().to_owned(), epilogue, unwanted, options };
         job.check_names()?;
         Ok(job)
     }
@@ -150,7 +156,8 @@ impl<'a> Job<'a> {
             (false, true) => Call::linear(&self.epilogue, x, factor.transposed(), offs),
             (false, false) => Call::linear(&self.epilogue, x, factor, offs),
         };
-        let call = call.with_options(self.options.clone());
+        let wanted = self.epilogue.outputs().iter().filter(|output| !self.unwanted.contains(&output.name));
+        let call = wanted.fold(call.with_options(self.options.clone()), |call, output| call.output(&output.name, None));
         self.shared.set.iter().fold(call, |call, (name, number)| call.number(name, *number))
     }
 

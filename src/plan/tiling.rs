@@ -146,6 +146,11 @@ fn gemm(variant: &Variant, needs: &Needs, mut dock: Dock, tallest: u32) -> Resul
             Err(_) if lines.buffers.is_none() && dock.buffers > 2 => dock.buffers -= 1,
             Err(_) if asked.is_none() && panels > 1 => panels = 1,
             Err(_) if lines.tile.is_none() && rows > SUBTILE => rows -= SUBTILE,
+            Err(sum) if lines.tile.is_none() && lines.stages.is_none() && lines.buffers.is_none() => refuse!(
+                Plan,
+                "the epilogue has too many tensors for shared memory, even with the smallest tile: {sum}; split it in two{}",
+                if is_hopper { ", or try the schedule line `backend portable`, which needs less" } else { "" }
+            ),
             Err(sum) => refuse!(Plan, "`tile {rows} x {}` does not fit in shared memory: {sum}", panels * PANEL),
         }
     };
@@ -184,11 +189,6 @@ fn panels(lines: &Lines) -> Result<Option<u32>> {
     let asked = lines.consumers.map(|consumers| if consumers == Consumers::Pingpong { 1 } else { 2 });
     match (lines.tile, lines.consumers) {
         (None, _) => Ok(asked),
-        (Some(tile), _) if tile.cols != PANEL && tile.cols != 2 * PANEL => refuse!(
-            Plan,
-            "`tile {tile}` cannot be built: a consumer holds {PANEL} columns and a block has two, so a tile has 128 \
-             (pingpong) or 256 (cooperative)"
-        ),
         (Some(tile), Some(consumers)) if asked != Some(tile.cols / PANEL) => refuse!(
             Plan,
             "`tile {tile}` does not go with `consumers {consumers}`: pingpong tiles have 128 columns, and cooperative ones 256"

@@ -60,7 +60,7 @@ struct Loader {
   }
 
   // Issues share number `share` of `shares` of the next stage's copies, if `wanted`.
-  DEVICE void load(Fill fill, bool wanted, u32 stage, u32 height, u32 share = 0, u32 shares = 1) const {
+  DEVICE void load(Fill fill, bool wanted, u32 stage, u32 height, u32 share, u32 shares) const {
     const u32 to = stage + swizzled(own_line(), own_chunk());
     auto left_after = [&](i32 deep) { return fill == WHOLE ? wanted : left - deep; };
 #pragma unroll
@@ -81,6 +81,13 @@ struct Loader {
       if constexpr (WGRAD) rows.copy(fill, at, box % 4 * 16 * maps.rows.line + 2 * across, across, left_after((box % 4 + own_panel()) * 16));
       else rows.copy(fill, at, across * maps.rows.line, across, left_after(0));
     }
+  }
+
+  // The whole of the next stage, whatever its edges. The loop is rolled to spare the registers.
+  DEVICE void load_ragged(u32 stage) const {
+    constexpr u32 SHARES = 12;  // no operand has more boxes
+#pragma unroll 1
+    for (u32 share = 0; share < SHARES; ++share) load(RAGGED, true, stage, MAX_ROWS, share, SHARES);
   }
 
   DEVICE void end_stage() { commit_copies(), panel.advance(maps.panels), rows.advance(maps.rows), left -= DEPTH; }

@@ -36,8 +36,10 @@ DEVICE void multiply(Accumulators& acc, const Operands& operands, const Problem&
   Loader loader(operands, p, job);
   const u32 steps = ceil_div(loader.left, DEPTH), low = lane_id() / 8 % 2, high = lane_id() / 16;
 #pragma unroll 1
-  for (u32 stage = 0; stage < STAGES - 1; ++stage, loader.end_stage())
-    if (loader.left > 0) loader.load(RAGGED, true, ring + stage * STAGE_BYTES, MAX_ROWS);
+  for (u32 stage = 0; stage < STAGES - 1; ++stage, loader.end_stage()) {
+    if (loader.is_whole()) loader.load(WHOLE, true, ring + stage * STAGE_BYTES, MAX_ROWS, 0, 1);
+    else if (loader.left > 0) loader.load_ragged(ring + stage * STAGE_BYTES);
+  }
   meanwhile();
 #pragma unroll
   for (u32 i = 0; i < MAX_ROWS; ++i) acc[i % 2][i / 2] = 0.0f;
@@ -61,7 +63,7 @@ DEVICE void multiply(Accumulators& acc, const Operands& operands, const Problem&
 #pragma unroll 1
     for (u32 step = 0; step < steps; ++step) {
       const bool is_whole = loader.is_whole();
-      if (!is_whole && loader.left > 0) loader.load(RAGGED, true, vacant, height);
+      if (!is_whole && loader.left > 0) loader.load_ragged(vacant);
 #pragma unroll
       for (u32 beat = 0; beat < beats; ++beat) {
         const u32 slice = beat / blocks, block = beat % blocks;

@@ -31,24 +31,32 @@ struct Coordinates { u32 col, plane, row, end; };
 struct Barrier {};  // copies are awaited by count
 DEVICE Coordinates clipped(u32 col, u32 plane, u32 row, u32 end) { return {col, plane, row, end}; }
 
-DEVICE char* own_bytes(const TensorMap& map, Coordinates at, u32& bytes) {
-  const u32 row = at.row + own_line(), col = at.col + own_chunk() * (map.size == 2 ? 8 : 4);
-  bytes = row < at.end ? map.bytes_from(col) : 0;
-  return map.data + at.plane * map.plane + row * map.line + u64(col) * map.size;
-}
+// A thread's 16 bytes of that box.
+struct Chunk {
+  char* global;
+  u32 offset, bytes;  // in the box, and how many exist
+
+  // The thread's number is read afresh. Addresses made from it then stay out of the registers until they are needed.
+  DEVICE Chunk(const TensorMap& map, Coordinates at) {
+    u32 thread;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+    const u32 line = thread % 128 / 8, chunk = thread % 8, row = at.row + line, col = at.col + chunk * (map.size == 2 ? 8 : 4);
+    global = map.data + at.plane * map.plane + row * map.line + u64(col) * map.size;
+    offset = swizzled(line, chunk), bytes = row < at.end ? map.bytes_from(col) : 0;
+  }
+};
+
 DEVICE void copy_to_shared(u32 to, const TensorMap& map, Coordinates at, Barrier&) {
-  u32 bytes;
-  const char* from = own_bytes(map, at, bytes);
-  copy_async(to + swizzled(own_line(), own_chunk()), bytes ? from : map.data, bytes);
+  const Chunk own(map, at);
+  copy_async(to + own.offset, own.bytes ? own.global : map.data, own.bytes);
 }
 // An output's lines are padded to whole chunks.
 DEVICE void copy_to_global(u32 from, const TensorMap& map, Coordinates at) {
-  u32 bytes;
-  char* to = own_bytes(map, at, bytes);
+  const Chunk own(map, at);
   uint4 chunk;
   asm volatile("ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];"
-               : "=r"(chunk.x), "=r"(chunk.y), "=r"(chunk.z), "=r"(chunk.w) : "r"(from + swizzled(own_line(), own_chunk())) : "memory");
-  if (bytes) *reinterpret_cast<uint4*>(to) = chunk;
+               : "=r"(chunk.x), "=r"(chunk.y), "=r"(chunk.z), "=r"(chunk.w) : "r"(from + own.offset) : "memory");
+  if (own.bytes) *reinterpret_cast<uint4*>(own.global) = chunk;
 }
 
 // What Hopper's stmatrix does: each lane names one row of one of four 8 x 8 matrices.

@@ -95,3 +95,8 @@ def test_a_block_for_one_kernel_changes_that_kernel_alone():
     problem = Mlp(SWIGLU, "cuda", extras=())
     scheduled = keys(problem, schedule="schedule swiglu.fc2 { tile 64 x 128 }")
     assert [a != b for a, b in zip(scheduled, keys(problem), strict=True)] == [False, True, False, False, False, False]
+
+
+def test_outputs_that_python_cannot_name_get_an_underscore():
+    act = gt.Epilogue("epilogue f(a[row, col]) { out lambda[row, col] = a; out _z[] = sum(a); out z_[] = amax(a) }")
+    assert gt.apply(act, torch.ones(1, 1))._fields == ("lambda_", "z__", "z_")

@@ -232,3 +232,23 @@ def test_an_unreadable_request_for_determinism(monkeypatch, device):
     monkeypatch.setenv("GROUPTILE_DETERMINISTIC", "maybe")
     with refused(ValueError, "GROUPTILE_DETERMINISTIC", "maybe"):
         Linear(SWIGLU, device, **SHAPE).run()
+
+
+def test_other_kinds_of_differentiation_are_refused_by_name(device):
+    x, w = torch.ones(4, 8, device=device).bfloat16(), torch.ones(1, 8, 8, device=device).bfloat16()
+    offs = gt.offsets([4], device)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(RuntimeError, match="forward-mode"):
+        gt.grouped_linear(torch.autograd.forward_ad.make_dual(x, x), w, offs)
+    with pytest.raises(RuntimeError, match=r"torch\.func"):
+        torch.func.vmap(lambda x: gt.grouped_linear(x, w, offs))(x[None])
+
+
+def test_an_error_in_prob_names_no_internal_input():
+    x, w1, w2 = torch.ones(4, 8), torch.ones(1, 16, 8), torch.ones(1, 8, 8)
+    with pytest.raises(ValueError, match=r"`prob` has shape \[4, 1\]; expected \[4\], for `prob\[row\]`"):
+        gt.expert_mlp(x, w1, w2, gt.offsets([4]), gt.swiglu, prob=torch.ones(4, 1))
+
+
+def test_a_width_that_no_card_can_build_is_refused_without_one():
+    with pytest.raises(ValueError, match="a tile cannot have 7 columns"):
+        gt.apply(gt.relu, torch.ones(1, 1), schedule="tile 64 x 7")
