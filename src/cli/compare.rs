@@ -1,7 +1,7 @@
 //! Measures outputs against a reference, element by element.
 
 use crate::ir::Op;
-use crate::{Call, DType, Epilogue, Error, Reduction, Result, Tensor, cpu};
+use crate::{Call, DType, Epilogue, Error, Output, Reduction, Result, Tensor, cpu};
 
 /// What float32 arithmetic may differ by, as a share of the size of its terms: the GPU's functions are good to a few
 /// units in the last place, and its sums are grouped differently.
@@ -32,18 +32,21 @@ pub fn with_float64(call: &Call<Vec<u8>>, outputs: &[(String, Tensor)]) -> Resul
 /// round different ways, and by [`ARITHMETIC`].
 pub fn with_cpu(mut call: Call<Vec<u8>>, outputs: &[(String, Tensor)]) -> Result<Vec<Distance>> {
     let declared = call.epilogue.clone();
-    call.epilogue = with_magnitudes(&declared)?;
-    let reference = cpu::run(&call)?;
+    let wanted: Vec<_> =
+        declared.outputs().iter().filter(|output| outputs.iter().any(|(name, _)| *name == output.name)).collect();
+    call.epilogue = with_magnitudes(&declared, &wanted)?;
+    let added = call.epilogue.outputs()[declared.outputs().len()..].to_vec();
+    let names = wanted.iter().copied().chain(&added).map(|output| &output.name);
+    let reference = cpu::run(&names.fold(call, |call, name| call.output(name, None)))?;
     let mut magnitudes = reference[outputs.len()..].iter().map(|(_, magnitude)| magnitude);
-    let distances =
-        outputs.iter().zip(&reference).zip(declared.outputs()).map(|(((name, found), (_, expected)), output)| {
-            let terms = if output.reduction == Some(Reduction::Sum) { magnitudes.next() } else { None };
-            let typical = root_mean_square(elements(expected));
-            measure(name, found, expected, |index, value| {
-                let terms = terms.map_or(value.abs() + typical, |terms| terms.at(index));
-                step(found.dtype, value) + ARITHMETIC * terms
-            })
-        });
+    let distances = outputs.iter().zip(&reference).zip(wanted).map(|(((name, found), (_, expected)), output)| {
+        let terms = if output.reduction == Some(Reduction::Sum) { magnitudes.next() } else { None };
+        let typical = root_mean_square(elements(expected));
+        measure(name, found, expected, |index, value| {
+            let terms = terms.map_or(value.abs() + typical, |terms| terms.at(index));
+            step(found.dtype, value) + ARITHMETIC * terms
+        })
+    });
     Ok(distances.collect())
 }
 
@@ -53,12 +56,12 @@ pub fn converted(tensor: &Tensor<&[u8]>, dtype: DType) -> Result<Tensor> {
     Ok(Tensor { dtype, ..tensor.with_data(data) })
 }
 
-/// The epilogue with one more output for each `sum`: that of its terms' magnitudes, on which its error depends.
-fn with_magnitudes(epilogue: &Epilogue) -> Result<Epilogue> {
+/// The epilogue with one more output for each wanted `sum`: that of its terms' magnitudes, on which its error depends.
+fn with_magnitudes(epilogue: &Epilogue, wanted: &[&Output]) -> Result<Epilogue> {
     let (mut formula, mut names) = (epilogue.formula().clone(), epilogue.formula().names());
-    for sum in epilogue.outputs().iter().filter(|output| output.reduction == Some(Reduction::Sum)) {
+    for sum in wanted.iter().copied().filter(|output| output.reduction == Some(Reduction::Sum)) {
         let values = sum.values.iter().map(|&value| formula.graph.apply(Op::Abs, &[value])).collect();
-        formula.outputs.push(crate::Output { name: names.fresh("magnitude"), dtype: None, values, ..sum.clone() });
+        formula.outputs.push(Output { name: names.fresh("magnitude"), dtype: None, values, ..sum.clone() });
     }
     if formula.outputs.len() == epilogue.outputs().len() {
         Ok(epilogue.clone())
@@ -123,9 +126,10 @@ mod tests {
 
     /// The verdict on the CPU's own outputs, with one element of one of them changed.
     fn verdict(output: usize, index: usize, change: impl Fn(f64) -> f64) -> Option<String> {
-        let text = "epilogue f(acc[row, col]) { out h[row, col] = acc; out total = sum(acc) }";
+        let text =
+            "epilogue f(acc[row, col]) { out unwanted = sum(0 * acc); out h[row, col] = acc; out total = sum(acc) }";
         let stored = Tensor::from_fn(DType::Bf16, &[2, 3], |index| [1.0, -1.0][index % 2]).unwrap();
-        let call = Call::apply(&Epilogue::parse(text).unwrap(), stored, None);
+        let call = Call::apply(&Epilogue::parse(text).unwrap(), stored, None).output("h", None).output("total", None);
         let mut outputs = cpu::run(&call).unwrap();
         let tensor = &mut outputs[output].1;
         tensor.dtype.write(change(tensor.at(index)), &mut tensor.data[index * tensor.dtype.size()..]);

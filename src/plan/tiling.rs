@@ -133,7 +133,8 @@ fn gemm(variant: &Variant, needs: &Needs, mut dock: Dock, tallest: u32) -> Resul
         (true, _) => tallest,
         // The portable mainloop holds its operands in registers too, and ptxas needs more for them on the other cards.
         (false, Arch::Sm90) => (tallest - SUBTILE).max(64),
-        (false, _) => (tallest - SUBTILE).clamp(64, 128),
+        (false, _) if tallest == TALLEST => 128,
+        (false, _) => (tallest - 2 * SUBTILE).max(64),
     };
     let mut rows = lines.tile.map_or(Ok(tallest), |tile| rows_of(tile, needs.grain))?.min(tallest);
     let memory = loop {

@@ -12,6 +12,10 @@ use crate::schedule::{Loop, Mix, Order};
 /// Rows of `x` that `band auto` keeps in L2 while the weights stream past.
 const BAND_BYTES: usize = 20 << 20;
 
+/// With a very long k no band stays in L2, and only tiles that run side by side share their loads. In a band of one,
+/// those would never share weights.
+const LEAST_BAND: usize = 3;
+
 /// The part of the output that one cluster computes in one go.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -71,8 +75,11 @@ impl Shape {
             None => (sizes.rows / max_rows + sizes.groups).max(1) * col_tiles,
         };
         let depth = if is_wgrad { sizes.rows / sizes.groups.max(1) } else { sizes.k };
-        let band =
-            plan.walk.order.band.map_or((BAND_BYTES / (max_rows * 2 * depth.max(1))).max(1), |band| band as usize);
+        let band = plan
+            .walk
+            .order
+            .band
+            .map_or((BAND_BYTES / (max_rows * 2 * depth.max(1))).max(LEAST_BAND), |band| band as usize);
         let (halves, col_sets) = (plan.formula.inputs[0].axes.halves(), sizes.cols.div_ceil(tile_cols) * 4);
         Ok(Self { sizes, is_wgrad, halves, cluster_cols, col_tiles, col_sets, band, blocks, clusters })
     }
