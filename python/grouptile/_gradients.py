@@ -23,10 +23,10 @@ def split(inputs: Mapping[str, Value]) -> tuple[dict[str, Tensor], dict[str, Val
 def needs_autograd(*values: object) -> bool:
     """Also refuses the kinds of differentiation that do not set `requires_grad`, which would silently give zeros."""
     if is_transformed():
-        for value in (value for value in values if isinstance(value, Tensor)):
-            if torch._C._functorch.is_functorch_wrapped_tensor(value):
+        for tensor in (value for value in values if isinstance(value, Tensor)):
+            if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
                 raise RuntimeError("grouptile does not support the transforms of `torch.func`; use `backward`")
-            if forward_ad.unpack_dual(value).tangent is not None:
+            if forward_ad.unpack_dual(tensor).tangent is not None:
                 raise RuntimeError("grouptile has no forward-mode derivative; use `backward`")
     if torch.is_grad_enabled():
         for value in values:  # twice as fast as `any`
