@@ -27,6 +27,14 @@ DEVICE u32 address(const void* shared) { return u32(__cvta_generic_to_shared(sha
 // This tells ptxas that all lanes agree, so the value can stay in a uniform register.
 DEVICE u32 uniform(u32 value, u32 lane = 0) { return __shfl_sync(ALL_LANES, value, lane); }
 
+// A kernel that is launched to *overlap* may start while the one before it finishes. It touches no global memory until
+// it has awaited that one.
+DEVICE void await_earlier_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 DEVICE u32 load_word(u32 from) {
   u32 word;
   asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(from) : "memory");

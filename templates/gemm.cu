@@ -1,10 +1,9 @@
 // ---- What the GEMMs of both back ends share ----
 
-constexpr u32 CLUSTER = {{cluster}};  // blocks that share a tile's rows
 constexpr u32 PANELS = {{panels}};    // of 128 product columns in a block's tile, each for one warpgroup
 constexpr u32 STEP = {{step}};        // tile heights are its multiples
-constexpr u32 DEPTH = 64;             // of one stage, along the products
-constexpr u32 PANEL_BYTES = 128 * DEPTH * 2, CLUSTER_COLS = CLUSTER * PANELS * TILE_COLS;
+constexpr u32 DEPTH = {{depth}};      // of one stage, along the products
+constexpr u32 PANEL_BYTES = 128 * DEPTH * 2, BLOCK_COLS = PANELS * TILE_COLS;
 constexpr bool PANELS_TRANSPOSED = {{panels_transposed}};  // their columns are contiguous, not their depth
 constexpr bool TRACED = {{traced}};
 

@@ -13,6 +13,9 @@
 //   one producer warp a block fills a ring of stages;
 //   two consumer warpgroups a block multiply, and compute the epilogue;
 //   one ferry warp a consumer brings the epilogue's inputs and takes its outputs away.
+{{#if (eq gathers true)}}
+// Here the producer is a whole warpgroup, which gathers an operand's rows, and one more warp relays them.
+{{/if}}
 {{/if}}
 
 {{> base}}
@@ -33,6 +36,8 @@ constexpr u32 SHARED_BYTES = {{shared_bytes}};
 {{> problem}}
 
 {{> fragment}}
+
+{{> math}}
 
 {{> stream}}
 
@@ -55,12 +60,18 @@ constexpr u32 SHARED_BYTES = {{shared_bytes}};
 
 {{> walk}}
 
+{{> timeline}}
+
 {{#if (eq hopper true)}}
 {{> ring}}
 
 {{/if}}
 {{> loader}}
 
+{{#if (eq gathers true)}}
+{{> gather}}
+
+{{/if}}
 {{> mainloop}}
 
 {{> roles}}

@@ -12,6 +12,7 @@ struct Problem {
   u32 col_tiles;  // across the columns, each as wide as a whole cluster's share
   u32 col_sets;   // across the columns, each what one warp holds
   u32 band;       // row tiles in a band
+  u32 cluster;    // blocks that share a tile's rows: 1 or 2
   u32 places[LISTED + 1];
 
   // Where the group's matrix lies, along the group axis of its tensor map.

@@ -41,6 +41,7 @@ extern "C" __global__ __launch_bounds__(32 * WARPS) void grouptile_sum_slots(con
   const u32 block = blockIdx.x - fold.first_block, across = ceil_div(fold.width, 32), warp = threadIdx.x / 32;
   const u32 group = block / across, at = block % across * 32 + lane_id();
 
+  await_earlier_kernel();
   u32 first = 0, count = at < fold.width ? fold.count : 0;
   bool is_zero = false;
   if (fold.kind == BY_GROUP && at < fold.width) {

@@ -12,7 +12,7 @@ constexpr bool EVEN_BANDS = {{even_bands}};  // bands shrink until a group's are
 constexpr bool MIX = {{mix}};                // light groups are spread among the heavy ones
 constexpr u32 GRAIN = {{grain}};             // tiles start at multiples of this from their group's first row
 constexpr bool DYNAMIC = {{dynamic}};        // clusters draw tiles from a counter; otherwise they stride through the walk
-constexpr u32 LIGHT_ROWS = {{light_rows}}, KEPT_LIGHTS = {{kept_lights}};
+constexpr u32 KEPT_LIGHTS = {{kept_lights}};
 
 struct Cell { u32 cut, col; };
 struct Window { u32 first, count; };
@@ -29,7 +29,7 @@ DEVICE u32 extent_of(const Problem& p, u32 size) { return WGRAD ? p.k : size; }
 DEVICE u32 cuts_of(const Problem& p, u32 size) { return ceil_div(extent_of(p, size), MAX_ROWS); }
 
 // A light group waits on memory: each of its weights is used once, or each of its gradients is a short sum.
-DEVICE bool is_light(u32 size) { return MIX && size <= LIGHT_ROWS; }
+DEVICE bool is_light(u32 size) { return MIX && size <= MAX_ROWS; }
 
 struct Sweep {
   Cell at;
@@ -115,7 +115,7 @@ struct Walk {
     Cell cell = banded(cuts.count * cols.count - at.tiles_left, cuts.count, cols.count, band);
     u32 extent = extent_of(p, at.size), height = ceil_div(extent, cuts_of(p, at.size) * GRAIN) * GRAIN;
     u32 top = (cuts.first + cell.cut) * height, first_row = WGRAD ? 0 : at.start;
-    return { {at.group, (cols.first + cell.col) * CLUSTER_COLS, first_row + top, min(height, extent - top)}, at.start, at.size};
+    return { {at.group, (cols.first + cell.col) * p.cluster * BLOCK_COLS, first_row + top, min(height, extent - top)}, at.start, at.size};
   }
 };
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from . import _native
 from ._epilogue import Epilogue, Value, named
+from ._gathered import Gathered
 from ._launch import DTYPES, Settings, code_of, run
 from ._weights import Matrices, Operand
 
@@ -35,11 +36,13 @@ def _arguments(text: str, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
     call, rest = _parsed(text), iter(tensors)
     first, offs = next(rest), next(rest) if call["offs"] else None
     inputs = {name: next(rest) for name in call["tensors"]} | call["numbers"]
+    indices = {name: next(rest) for name in call.get("gathered", ())}
     second: list[Operand] = list(rest) if call["flipped"] is None else [Matrices(list(rest), call["flipped"])]
     pairs, deterministic, scheduled, schedule = call["settings"]
     settings = Settings.of(named(scheduled), pairs, deterministic, schedule)
     wanted = {name: None if code is None else DTYPES[code] for name, code in call["wanted"].items()}
-    operands = dict(zip(call["operands"], (first, *second)))
+    operands: dict[str, Any] = dict(zip(call["operands"], (first, *second)))
+    operands |= {name: Gathered(operands[name], index.contiguous()) for name, index in indices.items()}
     return call["form"], named(call["epilogue"]), operands, offs, inputs, settings, call["kernel"], wanted
 
 
@@ -62,6 +65,7 @@ def _infer(
     wanted: Mapping[str, torch.dtype | None],
 ) -> list[Tensor]:
     """Empty outputs. The native checks give errors and types, and the axes give shapes, which may be symbolic."""
+    operands = {name: each.blank() if isinstance(each, Gathered) else each for name, each in operands.items()}
     first, *second = operands.values()
     lead, *other = (_example(name, operand) for name, operand in operands.items())
     checked = _native.prepare(

@@ -11,6 +11,7 @@ from torch import Tensor
 from . import _gradients as gradients
 from . import _operators as operators
 from ._epilogue import Bound, Epilogue, Value, bound
+from ._gathered import Gathered
 from ._launch import beside, is_watched, require_tensor
 from ._rehearsal import rehearse
 from ._routing import Routing, combine, gather
@@ -118,7 +119,7 @@ class _Plan(NamedTuple):
     def forward(self, offs: Tensor, routing: Routing | None, tensors: Sequence[Any], keep: bool) -> list[Tensor]:
         """The outputs, then the product if it is kept."""
         step, x, (in_w1, in_w2) = self.step(offs, routing, tensors, False), tensors[0], self.spans()
-        h, *rest = step.fc1(x if routing is None else gather(x, routing.tokens), joined(tensors[in_w1]), keep)
+        h, *rest = step.fc1(x if routing is None else Gathered(x, routing.tokens), joined(tensors[in_w1]), keep)
         y = step.fc2(h, joined(tensors[in_w2]))
         del h
         return [y if routing is None else combine(y, routing.rows), *rest]
@@ -138,7 +139,7 @@ class _Plan(NamedTuple):
         if dy is None:
             dy = product.new_zeros(product.shape[0], w2.shape[1])
         elif routing is not None:
-            dy = gather(dy, routing.tokens)
+            dy = gather(dy, routing.tokens)  # two kernels read it, and one copy costs less than two gathers
 
         labels = ("dprob", "dbias1", "dbias2", *(f"act.{name}" for name in self.names))
         asked = zip(("dc", "h", *labels), (needs[0] or needs_w1, needs_w2, *needs[1:]))
@@ -153,7 +154,7 @@ class _Plan(NamedTuple):
             result[0] = dx if routing is None else combine(dx, routing.rows)
             del dx
         if needs_w1:
-            x = tensors[0] if routing is None else gather(tensors[0], routing.tokens, True)
+            x = tensors[0] if routing is None else Gathered(tensors[0], routing.tokens)
             result[in_w1] = self.dw1.gradients(found["dc"], x, offs, step._settings, "dw1")
         if routing is not None and needs[1]:
             result[1] = gather(found["dprob"], routing.rows.view(-1))
@@ -167,14 +168,14 @@ class _Plan(NamedTuple):
         key: Hashable = (
             (self.epilogue._key, self.names, *self.numbers, *map(repr, self.options.values())),
             (x.device, rows.bit_length(), offs.dtype, torch.are_deterministic_algorithms_enabled()),
-            (w1.shape, w1.stride(), w2.shape, w2.stride(), self.dw1.owners is None, needs),
+            (w1.shape, w1.stride(), w2.shape, w2.stride(), self.dw1.owners is None, needs, routing is None),
             *(None if tensor is None else tensor.dtype for tensor in tensors[: in_w1.start]),
         )
 
         def step(calls: list[tuple[Any, ...]]) -> None:
             plan, stand_ins = self._replace(rehearsal=calls), list(tensors)
             if routing is not None:
-                stand_ins[:2] = x.new_empty(rows, x.shape[1]), tensors[1].new_empty(rows)
+                stand_ins[:2] = Gathered(x, routing.tokens), tensors[1].new_empty(rows)
             with torch.no_grad():
                 outputs = plan.forward(offs, None, stand_ins, any(needs))
                 if any(needs):

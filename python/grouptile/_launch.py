@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 
 from . import _native
 from ._epilogue import Bound, Epilogue, Value
+from ._gathered import Gathered
 from ._weights import Matrices, Operand
 
 # In the order of Rust's `DType`.
@@ -23,6 +24,7 @@ DTYPES = (*_FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int3
 _CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 
 _ORDINARY = frozenset({Tensor, torch.nn.Parameter, float, int, type(None)})
+_COMPOSITE = (Matrices, Gathered)
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
@@ -134,12 +136,14 @@ def beside(offs: Tensor, operand: Tensor) -> Tensor:
     return offs
 
 
-def is_watched(first: Tensor, *others: object) -> bool:
+def is_watched(first: Tensor | Gathered, *others: object) -> bool:
     """Whether a call must go through PyTorch's dispatcher: for a mode, a tensor subclass or the meta device."""
+    if isinstance(first, Gathered):
+        return is_watched(*first.parts, *others)
     if _dispatch_modes() or first.is_meta or type(first) not in _ORDINARY:
         return True
     return not _ORDINARY.issuperset(map(type, others)) and any(
-        is_watched(*other.parts) if isinstance(other, Matrices) else isinstance(other, Tensor) and is_watched(other)
+        is_watched(*other.parts) if isinstance(other, _COMPOSITE) else isinstance(other, Tensor) and is_watched(other)
         for other in others
     )
 
@@ -186,11 +190,14 @@ def launch(
         return run(form, epilogue, operands, offs, inputs, settings, kernel, wanted)
 
     tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
+    gathered = {name: operand.index for name, operand in operands.items() if isinstance(operand, Gathered)}
+    first, *second = (operand.source if name in gathered else operand for name, operand in operands.items())
     listed = second[0] if second and isinstance(second[0], Matrices) else None
     call = {
         "form": form,
         "kernel": kernel,
         "operands": list(operands),
+        "gathered": list(gathered),
         "flipped": None if listed is None else listed.flipped,
         "offs": offs is not None,
         "tensors": list(tensors),
@@ -200,7 +207,7 @@ def launch(
         "epilogue": epilogue._key,
     }
     ends = [] if offs is None else [require_tensor("offs", offs)]
-    arguments = [first, *ends, *tensors.values(), *(second if listed is None else listed.parts)]
+    arguments = [first, *ends, *tensors.values(), *gathered.values(), *(second if listed is None else listed.parts)]
     outputs: list[Tensor] = torch.ops.grouptile.launch.default(json.dumps(call), arguments)
     return outputs
 
@@ -221,14 +228,15 @@ def run(
 
     `into` takes a weight gradient in place of a new tensor: contiguous, or contiguous matrices that have places.
     """
-    lead, *others = operands
-    first = operands[lead]
+    given, gather = _gathering(operands, settings, kernel)
+    lead, *others = given
+    first = given[lead]
     device, ordinal = first.device, first.get_device() if first.is_cuda else None
     if ordinal is None and not first.is_cpu:
         raise ValueError(f"`{lead}` is on {device}; expected the CPU or a CUDA device")
     described, second, places = _describe(lead, first, device), None, None
     for name in others:
-        operand = operands[name]
+        operand = given[name]
         if type(operand) is Matrices and (places := places_of(operand)):
             second = _describe_stack(name, operand, device)
         else:
@@ -257,7 +265,7 @@ def run(
         (pairs, deterministic, strict, schedule, kernel),
     )
     # For the CPU, `prepare` only checks the call and gives the outputs' shapes, which is all that a rehearsal needs.
-    prepared = _native.prepare(*arguments, ordinal if rehearsal is None else None, places)
+    prepared = _native.prepare(*arguments, ordinal if rehearsal is None else None, places, gather)
 
     outputs, addresses = [], []
     allocate = _unfilled if strict else torch.empty
@@ -268,7 +276,7 @@ def run(
     else:
         addresses.append(0 if places else onto[0])
     if rehearsal is not None:
-        rehearsal.append((*arguments, ordinal, places))
+        rehearsal.append((*arguments, ordinal, places, gather))
     elif ordinal is None:
         prepared.run(addresses, 0, 0)
     else:
@@ -280,6 +288,18 @@ def run(
         if _recorders:
             _note(prepared)
     return outputs
+
+
+def _gathering(
+    operands: Mapping[str, Any], settings: Settings, kernel: str
+) -> tuple[Mapping[str, Any], tuple[int, int, int] | None]:
+    """Leaves a gathered operand to the kernel, with its position, index and rows, or else has them copied."""
+    for at, (name, operand) in enumerate(operands.items()):
+        if type(operand) is Gathered:
+            if operand.suits_kernel() and _native.gathers(settings.schedule, kernel, operand.source.get_device()):
+                return {**operands, name: operand.packed()}, (at, operand.index.data_ptr(), len(operand.index))
+            return {**operands, name: operand.copy() if settings.rehearsal is None else operand.blank()}, None
+    return operands, None
 
 
 def _note(prepared: _native.Prepared) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from . import _gradients as gradients
 from ._epilogue import FC2, Bound, Epilogue, Value, bound
+from ._gathered import Rows
 from ._launch import Settings, launch
 from ._weights import Operand
 from ._wgrad import weight_gradient
@@ -56,7 +57,7 @@ class Step:
         self._ours = dict(zip(self._expert.inputs[-2:], ("bias1", "prob")))
         self._inputs = act.inputs | {name: given for name, given in zip(self._ours, (bias1, prob)) if given is not None}
 
-    def fc1(self, x: Tensor, w1: Operand, keep_product: bool = True) -> list[Tensor]:
+    def fc1(self, x: Rows, w1: Operand, keep_product: bool = True) -> list[Tensor]:
         """`prob * act(x @ w1.T + bias1)`, then any further outputs of `act`, then the product if it is kept."""
         epilogue = self._expert._keeping_product if keep_product else self._expert
         dtypes = dict.fromkeys(epilogue.outputs) | {epilogue.outputs[0]: x.dtype}

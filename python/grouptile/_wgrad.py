@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from ._epilogue import LINEAR
+from ._gathered import Rows
 from ._launch import Settings, is_watched, launch, places_of, run
 from ._weights import Matrices, Operand, is_transposed, joined
 
 
 def weight_gradient(
-    dy: Tensor,
-    x: Tensor,
+    dy: Rows,
+    x: Rows,
     offs: Tensor,
     transposed: bool,
     settings: Settings,
@@ -28,7 +29,7 @@ def weight_gradient(
 
 
 def write_gradient(
-    out: Operand, dy: Tensor, x: Tensor, offs: Tensor, accumulate: bool, settings: Settings, kernel: str
+    out: Operand, dy: Rows, x: Rows, offs: Tensor, accumulate: bool, settings: Settings, kernel: str
 ) -> None:
     """Overwrites `out` or adds to it: inside the kernel, or through a temporary where its layout forbids that."""
     operands = {"dy": dy, "x": x}
@@ -89,7 +90,7 @@ class Destination(NamedTuple):
                 raise ValueError(f"{name} is on {total.device}; expected {owner.device}")
         return found  # type: ignore[return-value]
 
-    def gradients(self, dy: Tensor, x: Tensor, offs: Tensor, settings: Settings, kernel: str) -> list[Tensor | None]:
+    def gradients(self, dy: Rows, x: Rows, offs: Tensor, settings: Settings, kernel: str) -> list[Tensor | None]:
         """`dy.T @ x`, as one gradient for each of the weight's tensors."""
         if self.owners is None:
             dw = weight_gradient(dy, x, offs, self.transposed, settings, kernel)

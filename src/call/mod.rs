@@ -10,6 +10,7 @@ pub(crate) use offsets::group_ends;
 pub use pairs::Pairs;
 
 use crate::gpu::DevicePtr;
+use crate::plan::Side;
 use crate::{Arch, DType, Epilogue, Kernel, Result, Schedule, Tensor};
 
 /// An operation on tensors whose bytes are `D`. Give it to [`cpu::run`](crate::cpu::run),
@@ -23,6 +24,7 @@ pub struct Call<D> {
     wanted: Option<Vec<(String, Option<DType>)>>,
     /// Where each group's matrix lies, if they are not stacked.
     pub(crate) places: Option<Vec<DevicePtr>>,
+    pub(crate) gather: Option<Gather>,
     /// How it is to be run.
     pub options: Options,
 }
@@ -33,6 +35,14 @@ pub(crate) enum Operands<D> {
     Linear { x: Tensor<D>, w: Tensor<D> },
     Wgrad { dy: Tensor<D>, x: Tensor<D> },
     Stored(Tensor<D>),
+}
+
+/// Says that row `r` of an operand is row `index[r]` of the matrix at its address, which is contiguous, with rows of
+/// a multiple of 16 bytes. The kernel trusts the `i64`s of `index`, so only the routing of `moe` may supply them.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Gather {
+    pub side: Side,
+    pub index: DevicePtr,
 }
 
 #[derive(Clone, Debug)]
@@ -57,13 +67,22 @@ pub struct Options {
     pub kernel: Option<Kernel>,
     /// The card that [`Plan::new`](crate::Plan::new) plans for. A GPU plans for itself.
     pub arch: Arch,
-    /// Makes the kernel record the tiles that it walks; see [`Gpu::walk`](crate::gpu::Gpu::walk).
+    /// Makes the kernel record its walk and its timeline.
     pub(crate) trace: bool,
 }
 
 impl<D> Call<D> {
     fn new(epilogue: Epilogue, operands: Operands<D>, offs: Option<Tensor<D>>) -> Self {
-        Self { epilogue, operands, offs, inputs: Vec::new(), wanted: None, places: None, options: Options::default() }
+        Self {
+            epilogue,
+            operands,
+            offs,
+            inputs: Vec::new(),
+            wanted: None,
+            places: None,
+            gather: None,
+            options: Options::default(),
+        }
     }
 
     /// `epilogue(x @ w[group].T)`, for `x[rows, k]`, `w[groups, n, k]` and each group's end row in `offs[groups]`.
@@ -131,7 +150,7 @@ impl<D> Call<D> {
             });
         }
         let (epilogue, wanted, options) = (self.epilogue.clone(), self.wanted.clone(), self.options.clone());
-        Ok(Call { epilogue, operands, offs, inputs, wanted, places: None, options })
+        Ok(Call { epilogue, operands, offs, inputs, wanted, places: None, gather: None, options })
     }
 }
 

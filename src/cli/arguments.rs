@@ -156,6 +156,9 @@ pub struct Run {
     /// Picks the random data
     #[arg(long, default_value_t = 0)]
     pub seed: u64,
+    /// Also write when each tile ran on the GPU to this file, for Perfetto, and print where the time went
+    #[arg(long, value_name = "JSON")]
+    pub timeline: Option<PathBuf>,
 }
 
 #[derive(Args, Clone, Copy)]

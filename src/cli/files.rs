@@ -23,6 +23,14 @@ pub fn check_destination(path: &Path, sources: &[&Path]) -> Result<()> {
     Ok(())
 }
 
+/// Whether two destinations are one file, which need not exist yet.
+pub fn is_same(first: &Path, second: &Path) -> bool {
+    let resolved = |path: &Path| {
+        fs::canonicalize(path).ok().or_else(|| Some(fs::canonicalize(folder(path)).ok()?.join(path.file_name()?)))
+    };
+    resolved(first).is_some_and(|first| Some(first) == resolved(second))
+}
+
 /// Replaces the file, or what it links to. A device or a pipe is written to in place.
 pub fn write(path: &Path, bytes: &[u8]) -> Result<()> {
     let written = match fs::metadata(path) {

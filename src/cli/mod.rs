@@ -10,6 +10,7 @@ mod files;
 mod inspect;
 mod job;
 mod memory;
+mod perfetto;
 mod random;
 mod run;
 mod schedule;

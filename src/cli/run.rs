@@ -1,35 +1,65 @@
 //! The `run` command, on files or on random data.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use super::arguments::{Run, Widths};
 use super::compare::{self, Distance};
 use super::device::{self, Place};
 use super::job::{Extents, Job};
-use super::{console, files, memory, random, stored};
+use super::{console, files, memory, perfetto, random, stored};
 use crate::call::Checked;
+use crate::error::refuse;
 use crate::gpu::Resident;
-use crate::{Result, Tensor, cpu};
+use crate::{Call, DType, Result, Tensor, cpu};
 
 /// How long the GPU is timed for.
 const TIMED: Duration = Duration::from_millis(100);
 
 pub fn run(arguments: &Run) -> Result<()> {
-    let Run { shared, inputs, outputs, groups, rows, widths, seed } = arguments;
-    let job = Job::new(shared)?;
+    let Run { shared, inputs, outputs, groups, rows, widths, seed, timeline } = arguments;
+    let (job, timeline) = (Job::new(shared)?, timeline.as_deref());
+    if let Some(path) = timeline {
+        let sources: Vec<_> = inputs.iter().chain([&shared.source.file]).map(PathBuf::as_path).collect();
+        files::check_destination(path, &sources)?;
+        if outputs.as_ref().is_some_and(|outputs| files::is_same(path, outputs)) {
+            refuse!(Argument, "--timeline and --outputs both name {}", path.display());
+        }
+    }
     match inputs.as_ref().zip(outputs.as_ref()) {
-        Some((inputs, outputs)) => on_files(&job, inputs, outputs),
-        None => on_random_data(&job, Extents { groups: *groups, rows: *rows, widths: *widths }, *seed),
+        Some((inputs, outputs)) => on_files(&job, inputs, outputs, timeline),
+        None => on_random_data(&job, Extents { groups: *groups, rows: *rows, widths: *widths }, *seed, timeline),
     }
 }
 
-fn on_files(job: &Job, inputs: &Path, destination: &Path) -> Result<()> {
+fn place(job: &Job, dtype: DType, timeline: Option<&Path>) -> Result<Place> {
+    match device::choose(job.shared.device, Some(dtype))? {
+        place @ Place::Cpu(_) if timeline.is_some() => {
+            refuse!(Unavailable, "--timeline needs a GPU, and this would run on {place}")
+        }
+        place => Ok(place),
+    }
+}
+
+fn write_timeline<D: AsRef<[u8]>>(job: &Job, place: &Place, call: &Call<D>, path: Option<&Path>) -> Result<()> {
+    let (Place::Gpu(gpu), Some(path)) = (place, path) else { return Ok(()) };
+    let timeline = gpu.timeline(call)?;
+    files::write(path, &perfetto::trace(&job.title(), &timeline))?;
+    let [waiting, padding, tail] =
+        [timeline.losses.waiting, timeline.losses.padding, timeline.losses.tail].map(|share| 100.0 * share);
+    console::print(&format!(
+        "wrote {}: of {:.1} µs, the SMs lost {waiting:.1}% to waiting, {padding:.1}% to padding and {tail:.1}% to the tail",
+        path.display(),
+        timeline.nanoseconds as f64 / 1e3
+    ))
+}
+
+fn on_files(job: &Job, inputs: &Path, destination: &Path, timeline: Option<&Path>) -> Result<()> {
     files::check_destination(destination, &[inputs, &job.shared.source.file])?;
     let bytes = stored::read(inputs)?;
     let call = stored::call(job, inputs, &bytes)?;
     memory::reserve(memory::of_call(&call)?, &format!("running on {}", inputs.display()))?;
-    let place = device::choose(job.shared.device, Some(Checked::new(&call)?.dtype))?;
+    let place = place(job, Checked::new(&call)?.dtype, timeline)?;
     let outputs = match &place {
         Place::Gpu(gpu) => gpu.run(&call)?,
         Place::Cpu(_) => cpu::run(&call)?,
@@ -37,13 +67,14 @@ fn on_files(job: &Job, inputs: &Path, destination: &Path) -> Result<()> {
     stored::write(destination, &outputs)?;
     console::print(&format!("{} ran on {place}", job.title()))?;
     console::print(&format!("wrote {}:", destination.display()))?;
-    described(&outputs).iter().try_for_each(|line| console::print(line.trim_end()))
+    described(&outputs).iter().try_for_each(|line| console::print(line.trim_end()))?;
+    write_timeline(job, &place, &call, timeline)
 }
 
-fn on_random_data(job: &Job, extents: Extents, seed: u64) -> Result<()> {
+fn on_random_data(job: &Job, extents: Extents, seed: u64, timeline: Option<&Path>) -> Result<()> {
     let (Extents { groups, rows, widths: Widths { k, n } }, outline) = (extents, job.outline(extents)?);
     let dtype = Checked::new(&outline)?.dtype;
-    let place = device::choose(job.shared.device, Some(dtype))?;
+    let place = place(job, dtype, timeline)?;
     // The reference has outputs of its own. In float64 it has operands too, of up to four times the size.
     let copies = if let Place::Gpu(_) = place { 2.0 } else { 6.0 };
     memory::reserve(copies * memory::of_call(&outline)?, "a run with these --groups, --rows, --k and --n")?;
@@ -68,6 +99,7 @@ fn on_random_data(job: &Job, extents: Extents, seed: u64) -> Result<()> {
         "{rows} rows in {groups}, k = {k}, n = {n}, {dtype}: {:.3} ms, {teraflops:.decimals$} TFLOP/s",
         seconds * 1e3
     ))?;
+    write_timeline(job, &place, &call, timeline)?;
 
     let (reference, distances) = match place {
         Place::Gpu(_) => ("the CPU reference", compare::with_cpu(call, &outputs)?),

@@ -1,4 +1,4 @@
-//! `compile --step`: every kernel that a training step of `expert_mlp` asks for. It follows `_step.py` in the Python
+//! `compile --step`: every kernel that a training step of `expert_mlp` or `moe` asks for. It follows `_step.py` in the Python
 //! package call for call, since a kernel's text depends on which tensors are present and on their types.
 
 use std::collections::{BTreeMap, HashSet};
@@ -7,9 +7,12 @@ use rayon::prelude::*;
 
 use super::arguments::{Contiguous, Shared, Step};
 use super::{console, job};
+use crate::call::{Checked, Gather};
 use crate::error::{hint, refuse};
 use crate::gpu::DevicePtr;
 use crate::jit::{self, Cache, Compiled, Origin};
+use crate::plan::Side;
+use crate::schedule::Backend;
 use crate::{Axes, Backward, Call, DType, Epilogue, Input, Kernel, Options, Plan, Result, Tensor, emit};
 
 /// The operands of a step, and its own optional tensors, as `expert_mlp` calls them.
@@ -22,11 +25,14 @@ pub fn compile(shared: &Shared, choices: &Step) -> Result<()> {
     for parameters in [trainer.dtype, DType::F32] {
         for prob in [DType::F32, trainer.dtype] {
             for (role, call) in trainer.calls(parameters, prob)? {
-                kernels.push((role, Plan::new(&call)?.emit()));
+                kernels.push((role.to_owned(), Plan::new(&call)?.emit()));
+                if let Some(call) = trainer.gathering(call)? {
+                    kernels.push((format!("{role}, gathering"), Plan::new(&call)?.emit()));
+                }
             }
         }
     }
-    kernels.extend([("sum_slots", emit::sum_slots()), ("repack", emit::repack())]);
+    kernels.extend([("sum_slots".to_owned(), emit::sum_slots()), ("repack".to_owned(), emit::repack())]);
     let mut seen = HashSet::new();
     kernels.retain(|(_, cuda)| seen.insert(cuda.clone()));
 
@@ -174,6 +180,26 @@ impl<'a> Trainer<'a> {
             calls.extend(self.learns(weights).then(|| (kernel.word(), self.wgrad(kernel))));
         }
         Ok(calls)
+    }
+
+    /// The same call as `moe` makes it, if that is with a gathered operand.
+    fn gathering(&self, mut call: Call<()>) -> Result<Option<Call<()>>> {
+        // The gradient of transposed weights swaps its operands.
+        let swaps = self.shared.weights == Some(Contiguous::N);
+        let side = match call.options.kernel {
+            Some(Kernel::Fc1) => Side::Rows,
+            Some(Kernel::Dw1) => {
+                if swaps {
+                    Side::Rows
+                } else {
+                    Side::Panels
+                }
+            }
+            _ => return Ok(None),
+        };
+        let can = self.options.arch.backend(Checked::new(&call)?.lines.backend)? == Backend::Hopper;
+        call.gather = Some(Gather { side, index: DevicePtr(0) });
+        Ok(can.then_some(call))
     }
 
     fn fc1(&self, epilogue: &Epilogue, inputs: &Inputs) -> Call<()> {

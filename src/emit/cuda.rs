@@ -46,18 +46,13 @@ impl Dialect for Cuda {
             Op::Max => "maximum",
             Op::Round => "rintf",
             Op::Pow => "powf",
-            Op::Floor
-            | Op::Exp
-            | Op::Expm1
-            | Op::Log
-            | Op::Log1p
-            | Op::Sqrt
-            | Op::Rsqrt
-            | Op::Sin
-            | Op::Cos
-            | Op::Tanh
-            | Op::Erf
-            | Op::Fma => &format!("{}f", op.spelling()),
+            Op::Div => "divide",
+            Op::Log1p => "log_of_one_plus",
+            Op::Sin => "sine",
+            Op::Cos => "cosine",
+            Op::Floor | Op::Exp | Op::Expm1 | Op::Log | Op::Sqrt | Op::Rsqrt | Op::Tanh | Op::Erf | Op::Fma => {
+                &format!("{}f", op.spelling())
+            }
             _ => op.spelling(),
         };
         Text::operation(op, name, &operands)

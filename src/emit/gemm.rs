@@ -1,15 +1,21 @@
 //! Fills the holes of the walk, the loader, the mainloop and the roles.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
 
-use crate::plan::{FRAGMENT_ROWS, Form, Plan, Ring, TICKETS, Walk};
+use crate::plan::{DEPTH, FRAGMENT_ROWS, Form, PANEL, Plan, Registers, Ring, Side, TICKETS, Walk};
 use crate::schedule::{Claim, Loop, Mix};
+
+/// Few tiles are narrow, so they share their cases, which saves time to compile. The extra rows are never looked at.
+const NARROW_STEP: u32 = 48;
 
 pub fn holes(plan: &Plan, ring: &Ring) -> Value {
     let (walk, form) = (&plan.walk, plan.variant.form);
     let (is_wgrad, transposed) = (form == Form::Wgrad, form != Form::Rows { transposed: false });
     let [band, col, row] = [Loop::Band, Loop::Col, Loop::Row].map(|level| walk.order.position(level));
     let loops: Vec<_> = walk.order.loops.iter().map(|level| level.word()).collect();
+    let Registers { consumer, helper, gatherer } = Registers::of(&plan.variant);
     json!({
         "order": loops.join(", "),
         "sweep_cuts": if walk.sweeps(Loop::Row) { "ONE" } else if walk.sweeps(Loop::Band) { "BAND" } else { "ALL" },
@@ -18,10 +24,9 @@ pub fn holes(plan: &Plan, ring: &Ring) -> Value {
         "even_bands": walk.evens_bands(),
         "mix": walk.mix == Mix::On,
         "grain": walk.grain,
-        "light_rows": walk.light_rows(),
         "kept_lights": Walk::KEPT_LIGHTS,
 
-        "cluster": ring.cluster,
+        "depth": DEPTH,
         "panels": ring.panels,
         "step": ring.step,
         "stages": ring.memory.stages,
@@ -29,11 +34,13 @@ pub fn holes(plan: &Plan, ring: &Ring) -> Value {
         "tickets": TICKETS,
         "dynamic": ring.claim == Claim::Dynamic,
         "traced": plan.variant.trace,
-        "consumer_registers": Ring::CONSUMER_REGISTERS,
-        "helper_registers": Ring::HELPER_REGISTERS,
+        "registers": { "consumer": consumer, "helper": helper, "gatherer": gatherer },
+        "threads": plan.threads(),
 
         "dtype": plan.variant.dtype.word(),
         "panels_transposed": transposed,
+        "gathers_panels": plan.variant.gathers == Some(Side::Panels),
+        "gathers_rows": plan.variant.gathers == Some(Side::Rows),
         "atom": plan.atom(),
         "transposes": format!("{}, {}", u8::from(transposed), u8::from(is_wgrad)),
         "fragments": (1..walk.max_rows / FRAGMENT_ROWS).collect::<Vec<_>>(),
@@ -54,13 +61,21 @@ pub fn wgmma(plan: &Plan, ring: &Ring) -> Value {
         |height| json!({ "height": height, "low": registers("LOW", 0, height), "high": registers("HIGH", 1, height) }),
     );
     let counts = if plan.variant.form == Form::Wgrad { 1..=4 } else { 4..=4 };
-    let cases = heights.flat_map(|height| counts.clone().map(move |count| (height, count))).map(|(height, count)| {
-        json!({ "label": format!("N{height}K{}", 16 * count), "slices": vec![format!("SLICE({height})"); count].join(" ") })
+    let narrow = heights.clone().filter(|_| plan.tile_cols() == PANEL);
+    let narrow = narrow
+        .map(|height| ("NARROW_SLICE", height.next_multiple_of(NARROW_STEP.next_multiple_of(step)).min(max_rows)));
+    let shapes = heights.map(|height| ("SLICE", height)).chain(narrow);
+    let targets: Vec<_> =
+        shapes.flat_map(|(slice, height)| counts.clone().map(move |count| (slice, height, count))).collect();
+    let label = |&(slice, height, count): &_| format!("{slice}_{height}_X{count}");
+    let cases = BTreeSet::from_iter(&targets).into_iter().map(|case @ &(slice, height, count)| {
+        json!({ "label": label(case), "slices": vec![format!("{slice}({height})"); count].join(" ") })
     });
     let accumulators: Vec<_> = (0..max_rows / 2).step_by(8).map(|first| format!("EIGHT({first})")).collect();
     let inputs = ["which", "panel", "rows", "keep", "half", "panel_slice", "rows_slice"].into_iter().zip(max_rows..);
     json!({
         "heights": lists.collect::<Vec<_>>(),
+        "targets": targets.iter().map(label).collect::<Vec<_>>().join(", "),
         "cases": cases.collect::<Vec<_>>(),
         "accumulators": accumulators.join(", "),
         "operands": Value::from_iter(inputs),

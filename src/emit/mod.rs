@@ -10,7 +10,7 @@ use std::sync::LazyLock;
 use handlebars::Handlebars;
 use serde_json::{Value, json};
 
-use crate::plan::{Form, Plan, Variant};
+use crate::plan::{Form, Plan};
 use crate::schedule::Backend;
 use crate::{DType, Reduce};
 
@@ -31,8 +31,8 @@ macro_rules! templates {
 /// A back end is a set of partials under the same names.
 fn registry(backend: &[(&str, &str)]) -> Handlebars<'static> {
     let shared = templates! {
-        "": kernel repack sum_slots base convert problem find gemm walk;
-        "epilogue/": fragment stream reduce program parcel;
+        "": kernel repack sum_slots base convert problem find gemm walk timeline;
+        "epilogue/": fragment math stream reduce program parcel;
     };
     let mut registry = Handlebars::new();
     registry.set_strict_mode(true);
@@ -44,7 +44,7 @@ fn registry(backend: &[(&str, &str)]) -> Handlebars<'static> {
 }
 
 static HOPPER: LazyLock<Handlebars> =
-    LazyLock::new(|| registry(&templates! { "hopper/": ptx dock ring loader mainloop roles stored; }));
+    LazyLock::new(|| registry(&templates! { "hopper/": ptx dock ring loader gather mainloop roles stored; }));
 static PORTABLE: LazyLock<Handlebars> =
     LazyLock::new(|| registry(&templates! { "portable/": ptx dock loader mainloop roles stored; }));
 
@@ -68,11 +68,12 @@ pub fn kernel(plan: &Plan) -> String {
         "hopper": variant.backend == Backend::Hopper,
         "wgrad": variant.form == Form::Wgrad,
         "stored": variant.form == Form::Stored,
+        "gathers": variant.gathers.is_some(),
         "max_rows": plan.walk.max_rows,
         "product_halves": halves,
         "interleave": variant.interleave(),
         "woven": halves == 2 && variant.interleave() == 1 && variant.form == Form::Rows { transposed: true },
-        "listed": if variant.listed { Variant::MAX_LISTED } else { 0 },
+        "listed": variant.places(),
         "shared_bytes": plan.shared_bytes,
         "slots": plan.reduce() != Some(Reduce::Atomic),
         "buffers": dock.buffers,

@@ -7,7 +7,9 @@
 use std::ffi::{CString, c_void};
 use std::ptr::null_mut;
 
-use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUstreamCaptureMode as CaptureMode};
+use cudarc::driver::sys::{
+    self, CUdevice_attribute as Attribute, CUlaunchAttributeID as Launch, CUstreamCaptureMode as CaptureMode,
+};
 use cudarc::driver::{DriverError, result};
 
 use crate::error::refuse;
@@ -106,6 +108,16 @@ pub struct Function {
     shared_bytes: u32,
 }
 
+/// The blocks of a launch.
+#[derive(Clone, Copy, Default)]
+pub struct Grid {
+    pub blocks: usize,
+    /// The blocks in a cluster, if the kernel uses clusters.
+    pub cluster: Option<u32>,
+    /// Whether the kernel may start while the one before it finishes. It must then call `await_earlier_kernel`.
+    pub overlaps: bool,
+}
+
 impl Current {
     /// Runs calls that a stream capture would otherwise forbid, and that do not touch the captured stream.
     fn despite_capture<T>(&self, action: &'static str, calls: impl FnOnce() -> Result<T, DriverError>) -> Result<T> {
@@ -131,24 +143,37 @@ impl Current {
     /// # Safety
     /// `parameters` must be those that the kernel declares, and the memory that they name must stay valid until it
     /// has run. `stream` must belong to this context.
-    pub unsafe fn launch(&self, function: Function, blocks: usize, stream: Stream, parameters: &[&[u8]]) -> Result<()> {
-        let Ok(blocks @ ..=0x7fff_ffff) = u32::try_from(blocks) else {
-            refuse!(Argument, "the problem needs {blocks} blocks, more than CUDA can launch");
+    pub unsafe fn launch(&self, function: Function, grid: Grid, stream: Stream, parameters: &[&[u8]]) -> Result<()> {
+        let Ok(blocks @ ..=0x7fff_ffff) = u32::try_from(grid.blocks) else {
+            refuse!(Argument, "the problem needs {} blocks, more than CUDA can launch", grid.blocks);
         };
         let mut pointers: Vec<_> = parameters.iter().map(|bytes| bytes.as_ptr().cast_mut().cast::<c_void>()).collect();
-        let Function { handle, threads, shared_bytes } = function;
+        let attribute = |id, words: [u32; 3]| {
+            let mut pad = [0; 64];
+            pad.iter_mut().zip(words.iter().flat_map(|word| word.to_ne_bytes())).for_each(|(to, byte)| *to = byte as _);
+            sys::CUlaunchAttribute { id, pad: [0; 4], value: sys::CUlaunchAttributeValue { pad } }
+        };
+        let clustered =
+            grid.cluster.map(|blocks| attribute(Launch::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, [blocks, 1, 1]));
+        let overlapping =
+            grid.overlaps.then(|| attribute(Launch::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, [1, 0, 0]));
+        let mut attributes: Vec<_> = clustered.into_iter().chain(overlapping).collect();
+        let config = sys::CUlaunchConfig {
+            gridDimX: blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: function.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: function.shared_bytes,
+            hStream: stream.raw(),
+            attrs: attributes.as_mut_ptr(),
+            numAttrs: attributes.len() as u32,
+        };
         // SAFETY: the caller vouches for the parameters, which the driver only copies.
-        unsafe {
-            result::launch_kernel(
-                handle as _,
-                (blocks, 1, 1),
-                (threads, 1, 1),
-                shared_bytes,
-                stream.raw(),
-                &mut pointers,
-            )
-        }
-        .map_err(failed("launch a kernel"))
+        unsafe { sys::cuLaunchKernelEx(&config, function.handle as _, pointers.as_mut_ptr(), null_mut()) }
+            .result()
+            .map_err(failed("launch a kernel"))
     }
 
     /// # Safety

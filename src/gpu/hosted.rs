@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Buffer, DevicePtr, Gpu, Launch, Stream};
+use super::{Buffer, DevicePtr, Gpu, Launch, Stream, Timeline};
 use crate::call::{Checked, group_ends};
 use crate::{Call, Itinerary, Result, Tensor, Tile};
 
@@ -43,17 +43,33 @@ impl Gpu {
     /// Runs a GEMM with a kernel that records its walk, and gives the tiles in the order in which they were handed
     /// out. They should be those of [`Itinerary::new`].
     pub fn walk<D: AsRef<[u8]>>(self: &Arc<Self>, call: &Call<D>) -> Result<Vec<Tile>> {
+        Ok(self.trace(call)?.0)
+    }
+
+    /// Runs a GEMM with a kernel that records when and where it worked on each tile.
+    pub fn timeline<D: AsRef<[u8]>>(self: &Arc<Self>, call: &Call<D>) -> Result<Timeline> {
+        Ok(self.trace(call)?.1)
+    }
+
+    fn trace<D: AsRef<[u8]>>(self: &Arc<Self>, call: &Call<D>) -> Result<(Vec<Tile>, Timeline)> {
         let mut call = crate::cpu::borrowed(call)?;
         (call.options.trace, call.options.arch) = (true, self.arch());
-        // Room for twice the expected tiles, so that a surplus shows too.
+        // Room for twice the expected tiles, so that a surplus shows too. At most four warpgroups share one.
         let room = 2 * Itinerary::new(&call, &ends(&call)?, self.sms())?.tiles.len() + 1;
-        let (resident, mut trace) = (self.upload(&call)?, self.allocate(16 * room)?);
-        trace.write(&vec![0; 16 * room])?;
-        resident.enqueue(trace.address())?;
-        self.synchronize()?;
-        let words: Vec<_> = trace.read()?.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word) as usize).collect();
+        let (resident, blank) = (self.upload(&call)?, Timeline::blank(2 * room));
+        let (mut order, mut log) = (self.allocate(16 * room)?, self.allocate(blank.len())?);
+        order.write(&vec![0; 16 * room])?;
+        // The first run loads the kernel and wakes the card.
+        for _ in 0..2 {
+            log.write(&blank)?;
+            resident.enqueue([order.address(), log.address()])?;
+            self.synchronize()?;
+        }
+        let Launch { kernel, shape, .. } = &resident.launch;
+        let words: Vec<_> = order.read()?.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word) as usize).collect();
         let tiles = words.as_chunks::<4>().0.iter().filter(|[.., rows]| *rows > 0);
-        Ok(tiles.map(|&[group, col, row, rows]| resident.launch.shape.tile(group, col, row, rows)).collect())
+        let tiles = tiles.map(|&[group, col, row, rows]| shape.tile(group, col, row, rows));
+        Ok((tiles.collect(), Timeline::read(&log.read()?, &kernel.0, shape)))
     }
 }
 
@@ -72,7 +88,7 @@ impl Resident {
     /// Runs the call `times` times back to back, and gives the time until the last has finished.
     pub fn run(&mut self, times: usize) -> Result<Duration> {
         let began = Instant::now();
-        (0..times).try_for_each(|_| self.enqueue(DevicePtr(0)))?;
+        (0..times).try_for_each(|_| self.enqueue([DevicePtr(0); 2]))?;
         self.launch.gpu.synchronize()?;
         Ok(began.elapsed())
     }
@@ -83,7 +99,7 @@ impl Resident {
         outputs.map(|((name, output), buffer)| Ok((name.clone(), output.with_data(buffer.read()?)))).collect()
     }
 
-    fn enqueue(&self, trace: DevicePtr) -> Result<()> {
+    fn enqueue(&self, trace: [DevicePtr; 2]) -> Result<()> {
         let outputs: Vec<_> = self.outputs.iter().map(Buffer::address).collect();
         // SAFETY: every buffer is ours and was sized for this launch, and freeing one waits for the GPU.
         unsafe { self.launch.run_traced(&outputs, self.workspace.address(), Stream::default(), trace) }

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use super::driver::Current;
+use super::driver::{Current, Grid};
 use super::kernels::{Launched, Loaded};
 use super::layout::{ALIGNMENT, Address, Layout};
 use super::maps::{Mapper, Role};
@@ -13,9 +13,9 @@ use super::{DevicePtr, Gpu, Stream};
 use crate::emit::{MAX_FOLDS, REPACK_RUN, REPACK_THREADS};
 use crate::error::refuse;
 use crate::ir::Reduction;
-use crate::plan::{Form, Plan, Shape, Variant};
+use crate::plan::{Plan, Shape};
 use crate::schedule::Backend;
-use crate::{Result, Tensor};
+use crate::{Arch, Result, Tensor};
 
 const NULL: DevicePtr = DevicePtr(0);
 
@@ -42,6 +42,8 @@ pub enum Step {
 pub struct Bindings {
     /// For the M axis, and for the N axis.
     pub operands: Option<[Layout; 2]>,
+    /// The one of them whose rows are gathered, and the index.
+    pub gathered: Option<(Layout, DevicePtr)>,
     pub streams: Vec<Layout>,
     pub vectors: Vec<Vector>,
     pub deposits: Vec<Address>,
@@ -84,17 +86,17 @@ impl Launch {
     /// gradient and its `onto`. `stream` must belong to the GPU's primary context.
     pub unsafe fn run(&self, outputs: &[DevicePtr], workspace: DevicePtr, stream: Stream) -> Result<()> {
         // SAFETY: the caller's promise is the same.
-        unsafe { self.run_traced(outputs, workspace, stream, NULL) }
+        unsafe { self.run_traced(outputs, workspace, stream, [NULL; 2]) }
     }
 
     /// # Safety
-    /// As for [`run`](Self::run). If the kernel is traced, `trace` must have room for all of its tiles.
+    /// As for [`run`](Self::run). If the kernel is traced, `trace` must be room for all of its tiles, and a log.
     pub(super) unsafe fn run_traced(
         &self,
         outputs: &[DevicePtr],
         workspace: DevicePtr,
         stream: Stream,
-        trace: DevicePtr,
+        trace: [DevicePtr; 2],
     ) -> Result<()> {
         if outputs.len() != self.outputs.len() {
             refuse!(Argument, "{} output addresses were given; expected {}", outputs.len(), self.outputs.len());
@@ -107,10 +109,14 @@ impl Launch {
         }
         let current = self.gpu.device.enter()?;
         // SAFETY: the caller vouches for the stream.
-        let counter = unsafe { self.gpu.scratch.counter(&current, stream) }?;
-        let run = Run { launch: self, current: &current, outputs, workspace, counter, trace };
+        let id = unsafe { current.identify(stream) }?;
+        // SAFETY: as above.
+        let counter = unsafe { self.gpu.scratch.counter(&current, stream, id) }?;
+        // Not every driver can capture an overlap in a graph.
+        let overlaps = id.is_some() && self.gpu.arch() == Arch::Sm90;
+        let run = Run { launch: self, current: &current, outputs, workspace, counter, trace, overlaps };
         for step in &self.steps {
-            let (kernel, (blocks, mut parameters)) = match step {
+            let (kernel, (grid, mut parameters)) = match step {
                 Step::Fill { to, value, floats } => {
                     // SAFETY: `to` lies in an output or in the workspace, for which the caller vouches.
                     unsafe { current.fill(run.resolve(*to), value.to_bits(), *floats, stream) }?;
@@ -124,7 +130,7 @@ impl Launch {
             };
             let parameters: Vec<_> = parameters.iter_mut().map(Struct::finish).collect();
             // SAFETY: the parameters mirror the template's, and name only memory for which the caller vouches.
-            unsafe { current.launch(kernel.function, blocks, stream, &parameters) }?;
+            unsafe { current.launch(kernel.function, grid, stream, &parameters) }?;
         }
         Ok(())
     }
@@ -137,11 +143,13 @@ struct Run<'a> {
     outputs: &'a [DevicePtr],
     workspace: DevicePtr,
     counter: DevicePtr,
-    trace: DevicePtr,
+    trace: [DevicePtr; 2],
+    /// Whether a kernel that can may start while the one before it finishes.
+    overlaps: bool,
 }
 
-/// The size of a kernel's grid, and its parameters.
-type Grid = (usize, Vec<Struct>);
+/// A kernel's grid and parameters.
+type Order = (Grid, Vec<Struct>);
 
 impl Run<'_> {
     fn resolve(&self, address: Address) -> DevicePtr {
@@ -161,7 +169,7 @@ impl Run<'_> {
         Mapper { current: self.current, layout, base, zeros }.write(self.launch.kernel.0.variant.backend, role, to)
     }
 
-    fn main(&self, bindings: &Bindings) -> Result<Grid> {
+    fn main(&self, bindings: &Bindings) -> Result<Order> {
         let (plan, shape) = (&self.launch.kernel.0, &self.launch.shape);
         let mut arguments = Struct::default();
         for layout in &bindings.streams {
@@ -180,39 +188,36 @@ impl Run<'_> {
         for &deposits in &bindings.deposits {
             arguments.pointer(self.resolve(deposits));
         }
-        arguments.pointer(self.trace);
+        arguments.pointer(self.trace[0]).pointer(self.trace[1]);
 
         let (mut problem, sizes) = (Struct::default(), shape.sizes);
         problem.pointer(self.ends()).pointer(self.counter).pointer(self.launch.gpu.scratch.fault());
         problem.words(&[sizes.groups, sizes.rows, sizes.cols, sizes.k, shape.col_tiles, shape.col_sets, shape.band]);
+        problem.words(&[shape.cluster as usize]);
+        problem.words(&bindings.places).words(&vec![0; plan.variant.places() + 1 - bindings.places.len()]);
 
-        let listed = if plan.variant.listed { Variant::MAX_LISTED } else { 0 };
-        problem.words(&bindings.places).words(&vec![0; listed + 1 - bindings.places.len()]);
-
+        let is_hopper = plan.variant.backend == Backend::Hopper;
         let mut parameters = vec![arguments, problem];
         if let (Some([panels, rows]), Some(ring)) = (&bindings.operands, &plan.ring) {
             let mut operands = Struct::default();
-            if let Form::Rows { transposed } = plan.variant.form {
-                self.map(
-                    panels,
-                    if transposed { Role::TransposedPanel(plan.atom()) } else { Role::Panel },
-                    &mut operands,
-                )?;
-                // The copy engine needs a map for each height.
-                let least = if plan.variant.backend == Backend::Hopper { ring.step } else { plan.walk.max_rows };
-                for height in (least..=plan.walk.max_rows).step_by(ring.step as usize) {
-                    self.map(rows, Role::Rows(height / ring.cluster), &mut operands)?;
-                }
-            } else {
-                self.map(panels, Role::Summed { shares: 1 }, &mut operands)?;
-                self.map(rows, Role::Summed { shares: ring.cluster }, &mut operands)?;
+            for (layout, roles) in [panels, rows].into_iter().zip(Role::of_operands(plan, ring.step, shape.cluster)) {
+                roles.into_iter().try_for_each(|role| self.map(layout, role, &mut operands))?;
+            }
+            if is_hopper {
+                let (source, index) = bindings.gathered.unwrap_or((*rows, NULL));
+                operands
+                    .pointer(self.resolve(source.address))
+                    .pointer(index)
+                    .words(&[source.col.extent * source.dtype.size()]);
             }
             parameters.push(operands);
         }
-        Ok((shape.blocks, parameters))
+        let cluster = (is_hopper && plan.ring.is_some()).then_some(shape.cluster);
+        let overlaps = self.overlaps && cluster.is_some();
+        Ok((Grid { blocks: shape.blocks, cluster, overlaps }, parameters))
     }
 
-    fn repack(&self, from: &Layout, to: &Layout, lines_innermost: bool) -> Grid {
+    fn repack(&self, from: &Layout, to: &Layout, lines_innermost: bool) -> Order {
         let mut copy = Struct::default();
         for Layout { address, dtype, batch, line, col, half, pairs } in [from, to] {
             let block = pairs.block(col.extent);
@@ -224,10 +229,10 @@ impl Run<'_> {
         copy.words(&[batches, lines, halves, cols, lines_innermost.into()]);
         let (inner, outer) = if lines_innermost { (lines, cols) } else { (cols, lines) };
         let warps = batches * outer * halves * inner.div_ceil(REPACK_RUN as usize);
-        (warps.div_ceil(REPACK_THREADS as usize / 32), vec![copy])
+        (Grid { blocks: warps.div_ceil(REPACK_THREADS as usize / 32), ..Grid::default() }, vec![copy])
     }
 
-    fn fold(&self, folds: &[Fold]) -> Grid {
+    fn fold(&self, folds: &[Fold]) -> Order {
         let (mut all, sizes, mut blocks) = (Struct::default(), self.launch.shape.sizes, 0);
         all.pointer(self.ends()).words(&[sizes.groups, sizes.rows]);
         // The spare entries repeat the last, and start past the grid's end.
@@ -239,6 +244,6 @@ impl Run<'_> {
             all.words(&[blocks, fold.width, fold.count, is_amax, fold.kind as usize, fold.dtype as usize]);
             blocks += if index < folds.len() { fold.lines(sizes.groups) * fold.width.div_ceil(32) } else { 0 };
         }
-        (blocks, vec![all])
+        (Grid { blocks, cluster: None, overlaps: self.overlaps }, vec![all])
     }
 }

@@ -6,11 +6,8 @@ use super::driver::Current;
 use super::layout::{ALIGNMENT, Dimension, Layout};
 use super::parameters::Struct;
 use crate::Result;
-use crate::plan::{FRAGMENT_ROWS, PANEL};
+use crate::plan::{DEPTH, FRAGMENT_ROWS, Form, PANEL, Plan};
 use crate::schedule::Backend;
-
-/// The length of one stage along the products.
-const DEPTH: u32 = 64;
 
 /// See `clipped` in `templates/hopper/ptx.cu`.
 const CLIP: usize = 1 << 30;
@@ -22,14 +19,33 @@ pub type TensorMap = [u64; 16];
 pub enum Role {
     /// An input or output of the epilogue.
     Stream,
-    /// A weight gradient's operand, of whose stage one block loads one in so many parts.
-    Summed { shares: u32 },
+    /// A weight gradient's operand, so many rows at a time.
+    Summed(u32),
     /// A row GEMM's `x`, so many rows at a time.
     Rows(u32),
-    /// Weights whose `k` is contiguous.
-    Panel,
+    /// Weights whose `k` is contiguous, so many columns at a time.
+    Panel(u32),
     /// Weights whose `n` is contiguous, so many columns at a time.
     TransposedPanel(u32),
+}
+
+impl Role {
+    /// The maps of a GEMM's panels, and those of its rows. The copy engine needs one for each size of box.
+    pub fn of_operands(plan: &Plan, step: u32, cluster: u32) -> [Vec<Self>; 2] {
+        let (slices, heights) = ((16..=DEPTH).step_by(16), (step..=plan.walk.max_rows).step_by(step as usize));
+        let panels = match plan.variant.form {
+            Form::Rows { transposed: true } => vec![Self::TransposedPanel(plan.atom())],
+            Form::Rows { .. } if plan.tile_cols() < PANEL => vec![Self::Panel(PANEL)],
+            Form::Rows { .. } => vec![Self::Panel(PANEL), Self::Panel(PANEL / 2)],
+            _ => slices.clone().map(Self::Summed).collect(),
+        };
+        let rows = match plan.variant.form {
+            Form::Rows { .. } => heights.map(|height| Self::Rows(height / cluster)).collect(),
+            _ => slices.map(|rows| Self::Summed(rows / cluster)).collect(),
+        };
+        let count = if plan.variant.backend == Backend::Hopper { usize::MAX } else { 1 };
+        [panels, rows].map(|roles| roles.into_iter().take(count).collect())
+    }
 }
 
 /// A tensor with its address known.
@@ -49,13 +65,13 @@ impl Mapper<'_> {
         if backend == Backend::Hopper {
             to.map(match role {
                 Role::Stream => self.clipped(FRAGMENT_ROWS),
-                Role::Summed { shares } => self.clipped(DEPTH / shares),
+                Role::Summed(rows) => self.clipped(rows),
                 Role::Rows(rows) => self.encode([(col, DEPTH), (line, rows)]),
-                Role::Panel => self.panel(),
+                Role::Panel(cols) => self.panel(cols),
                 Role::TransposedPanel(atom) => self.transposed_panel(atom),
             }?);
         } else {
-            let (inner, outer) = if let Role::Panel = role { (line, col) } else { (self.across().0, line) };
+            let (inner, outer) = if let Role::Panel(_) = role { (line, col) } else { (self.across().0, line) };
             let plane = if half.extent > 1 { half } else { batch };
             to.pointer(if self.layout.is_empty() { self.zeros } else { self.base });
             to.longs(&[outer, plane, batch].map(|dimension| dimension.stride * dtype.size()));
@@ -93,9 +109,9 @@ impl Mapper<'_> {
     }
 
     /// A panel of weights whose `k` is contiguous. The box gathers the first halves, then the second ones.
-    fn panel(&self) -> Result<TensorMap> {
+    fn panel(&self, cols: u32) -> Result<TensorMap> {
         let Layout { batch, line, col, half, pairs, .. } = *self.layout;
-        let (cols, block) = (PANEL / half.extent as u32, pairs.block(col.extent));
+        let (cols, block) = (cols / half.extent as u32, pairs.block(col.extent));
         let (within, blocks) = match self.layout.is_interleaved() {
             true => (block as u32, Dimension { extent: col.extent / block, stride: 2 * block * col.stride }),
             false => (cols, UNUSED),

@@ -13,6 +13,7 @@ mod maps;
 mod parameters;
 mod prepare;
 mod scratch;
+mod timeline;
 mod totals;
 
 use std::sync::{Arc, LazyLock};
@@ -21,6 +22,7 @@ pub use driver::{Buffer, DevicePtr, Stream};
 pub use hosted::Resident;
 pub use kernels::Launched;
 pub use launch::Launch;
+pub use timeline::{Lap, Losses, Timeline};
 
 use crate::jit::Once;
 use crate::{Arch, Call, Result};

@@ -7,8 +7,9 @@ use super::kernels::Helper;
 use super::launch::{Bindings, Launch, Step, Vector};
 use super::layout::{ALIGNMENT, Address, Layout, Workspace};
 use super::{DevicePtr, Gpu, listed, totals};
-use crate::call::{Argument, Checked, Operands};
+use crate::call::{Argument, Checked, Gather, Operands};
 use crate::emit::MAX_FOLDS;
+use crate::error::refuse;
 use crate::ir::{Across, Axes};
 use crate::plan::{Form, Plan, Shape, Variant};
 use crate::{Along, Call, DType, Pairs, Reduce, Result, Tensor};
@@ -40,6 +41,10 @@ pub fn launch(gpu: &Arc<Gpu>, call: &Call<DevicePtr>) -> Result<Launch> {
         (Operands::Wgrad { dy, x }, _) => Some([stager.operand(x)?, stager.operand(dy)?]),
         (Operands::Stored(_), _) => None,
     };
+    let gathered = call.gather.zip(operands).map(|(Gather { side, index }, operands)| (operands[side as usize], index));
+    if gathered.is_some_and(|(layout, _)| !matches!(layout.address, Address::Given(_))) {
+        refuse!(Argument, "the rows of a gathered operand must start at multiples of {ALIGNMENT} bytes");
+    }
     let ends = call.offs.as_ref().map(|offs| stager.offsets(offs)).transpose()?;
 
     let given = |index: usize| {
@@ -53,7 +58,7 @@ pub fn launch(gpu: &Arc<Gpu>, call: &Call<DevicePtr>) -> Result<Launch> {
     let wanted = |index: usize| {
         Layout::of(&outputs[index].1, Address::Output(index), plan.formula.outputs[index].axes, call.options.pairs)
     };
-    let mut bindings = Bindings { operands, ..Bindings::default() };
+    let mut bindings = Bindings { operands, gathered, ..Bindings::default() };
     for stream in &plan.dock.streams {
         let layout = match stream.is_output {
             true => wanted(stream.index),

@@ -53,10 +53,8 @@ impl Scratch {
     /// so a captured launch gets its own.
     ///
     /// # Safety
-    /// `stream` must belong to the current context.
-    pub unsafe fn counter(&self, current: &Current, stream: Stream) -> Result<DevicePtr> {
-        // SAFETY: the caller vouches for the stream.
-        let id = unsafe { current.identify(stream) }?;
+    /// `stream` must belong to the current context, and `id` must be what [`Current::identify`] says of it.
+    pub unsafe fn counter(&self, current: &Current, stream: Stream, id: Option<u64>) -> Result<DevicePtr> {
         let mut counters = self.counters.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(&counter) = id.and_then(|id| counters.by_stream.get(&id)) {
             return Ok(counter);

@@ -1,10 +1,8 @@
 //! How each back end spends a block's shared memory.
 
 use super::tiling::Needs;
-use super::{Arch, Dock, PANEL};
+use super::{Arch, Dock, KIB, PANEL};
 use crate::schedule::{Backend, Stages};
-
-const KIB: u32 = 1024;
 
 /// Hopper's tickets, and the most stages that its ring holds at once.
 pub const TICKETS: u32 = 16;
@@ -57,7 +55,7 @@ impl Demand<'_> {
         let (least, most) =
             if let Stages::Exactly(count) = self.stages { (count.max(3), count) } else { (3, MOST_STAGES) };
         let (stage, buffers) = (self.stage(), 2 * self.dock.bytes());
-        let tables = 2 * self.hoisted() + TICKETS * (32 + 8) + MOST_STAGES * 16 + 8;
+        let tables = 2 * self.hoisted() + TICKETS * (32 + 8) + MOST_STAGES * 24 + 8;
         let ring_bytes = limit.saturating_sub(buffers + tables) / KIB * KIB;
         if ring_bytes < least * stage {
             let sum = least * stage + buffers + tables;

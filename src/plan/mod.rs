@@ -1,6 +1,7 @@
 //! From a call to a plan: every number that a kernel is built from. It needs no GPU, and looks at no size, so that
 //! one kernel serves them all.
 
+mod cost;
 mod dock;
 pub mod hoist;
 mod memory;
@@ -12,8 +13,8 @@ mod walk;
 pub use dock::{Dock, Stream};
 pub use memory::TICKETS;
 pub use target::Arch;
-pub use tiling::Ring;
-pub use variant::{Form, Variant};
+pub use tiling::{Registers, Ring};
+pub use variant::{Form, Side, Variant};
 pub use walk::{Shape, Tile, Walk};
 
 use crate::call::Checked;
@@ -28,6 +29,11 @@ pub const SUBTILE: u32 = 32;
 
 /// The product's columns that one warpgroup holds.
 pub const PANEL: u32 = 128;
+
+/// The length of one stage along the products.
+pub const DEPTH: u32 = 64;
+
+const KIB: u32 = 1024;
 
 /// How one kernel is built: its tiles, its pipeline and its shared memory.
 #[derive(Clone, Debug)]
@@ -123,6 +129,7 @@ impl Plan {
     /// Threads a block.
     pub(crate) fn threads(&self) -> u32 {
         match (self.variant.backend, &self.ring) {
+            (Backend::Hopper, Some(_)) if self.variant.gathers.is_some() => 512,
             (Backend::Hopper, Some(_)) => 384,
             (Backend::Hopper, None) => 160,
             (Backend::Portable, ring) => 128 * ring.as_ref().map_or(1, |ring| ring.panels),
@@ -156,10 +163,12 @@ impl Itinerary {
     pub fn new<D>(call: &Call<D>, ends: &[usize], sms: u32) -> Result<Self> {
         let (checked, plan) = (Checked::new(call)?, Plan::new(call)?);
         let Some(ring) = &plan.ring else { refuse!(Argument, "only a GEMM has a schedule") };
-        let tiles = plan.walk.tiles(&Shape::new(&plan, &checked, sms)?, ends);
+        let shape = Shape::new(&plan, &checked, sms)?;
+        let tiles = plan.walk.tiles(&shape, ends);
         let Lines { spare, reduce, .. } = checked.lines;
         let lines = Lines {
             backend: Some(plan.variant.backend),
+            cluster: Some(shape.cluster),
             spare: spare.or(Some(0)),
             reduce,
             ..tiling::lines(&plan.walk, ring, &plan.dock)

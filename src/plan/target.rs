@@ -1,11 +1,10 @@
 //! The cards that kernels are built for, and the back end that builds them.
 
+use super::KIB;
 use crate::error::refuse;
 use crate::schedule::Backend;
 use crate::words::word_enum;
 use crate::{Result, determinism};
-
-const KIB: u32 = 1024;
 
 word_enum! {
     /// A GPU architecture.

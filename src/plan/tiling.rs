@@ -2,13 +2,11 @@
 
 use super::hoist::Hoisted;
 use super::memory::{Demand, Memory};
-use super::{Arch, Dock, FRAGMENT_ROWS, Form, Onto, PANEL, SUBTILE, Stream, Total, Variant, Walk};
+use super::{Arch, Dock, FRAGMENT_ROWS, Form, KIB, Onto, PANEL, SUBTILE, Stream, Total, Variant, Walk};
 use crate::Result;
 use crate::error::refuse;
 use crate::ir::Formula;
 use crate::schedule::{Backend, Claim, Consumers, Heights, Lines, Loop, Mix, Order, Stages, TileShape};
-
-const KIB: u32 = 1024;
 
 /// What a consumer needs beside its accumulators, whatever the epilogue.
 const BASE_REGISTERS: u32 = 24;
@@ -22,7 +20,6 @@ const TALLEST: u32 = 192;
 /// The ring of stages, and the roles round it.
 #[derive(Clone, Debug)]
 pub struct Ring {
-    pub cluster: u32,
     /// Of 128 columns, in a block's tile: 1 if the consumers take turns, and 2 if they cooperate.
     pub panels: u32,
     /// Tile heights are its multiples.
@@ -33,10 +30,21 @@ pub struct Ring {
     pub heights: Heights,
 }
 
-impl Ring {
-    /// What Hopper's warps may take, with `setmaxnreg`.
-    pub const CONSUMER_REGISTERS: u32 = 232;
-    pub const HELPER_REGISTERS: u32 = 40;
+/// What a thread of each of Hopper's warpgroups takes, with `setmaxnreg`.
+pub struct Registers {
+    pub consumer: u32,
+    pub helper: u32,
+    pub gatherer: u32,
+}
+
+impl Registers {
+    /// Three warpgroups are launched with 168 each, and four with 128.
+    const USUAL: Self = Self { consumer: 232, helper: 40, gatherer: 0 };
+    const GATHERING: Self = Self { consumer: 224, helper: 40, gatherer: 24 };
+
+    pub fn of(variant: &Variant) -> Self {
+        if variant.gathers.is_some() { Self::GATHERING } else { Self::USUAL }
+    }
 }
 
 pub struct Tiling {
@@ -91,6 +99,10 @@ pub fn choose(
     }
     // Fetched inputs must be asked for well ahead; outputs alone leave the room to the ring.
     dock.buffers = variant.lines.buffers.unwrap_or(if dock.fetched_bytes() > 0 { 3 } else { 2 });
+    // A short group's gradient waits for its stores, and larger parcels take fewer handovers. These still leave five stages.
+    if variant.form == Form::Wgrad && dock.unrolled && dock.bytes() < 9 * KIB {
+        dock.parcel = 3;
+    }
     let tallest = match registers {
         _ if is_light => TALLEST,
         0..=48 => 160,
@@ -163,15 +175,7 @@ fn gemm(variant: &Variant, needs: &Needs, mut dock: Dock, tallest: u32) -> Resul
         Heights::Fitted if !is_hopper && rows % SUBTILE == 0 => SUBTILE,
         Heights::Fitted => FRAGMENT_ROWS,
     };
-    let ring = Ring {
-        cluster: if is_hopper { lines.cluster.unwrap_or(2) } else { 1 },
-        panels,
-        step,
-        stages,
-        memory,
-        claim: lines.claim.unwrap_or(Claim::Dynamic),
-        heights,
-    };
+    let ring = Ring { panels, step, stages, memory, claim: lines.claim.unwrap_or(Claim::Dynamic), heights };
     let walk = Walk {
         max_rows: rows,
         grain: step.max(needs.grain),
@@ -199,7 +203,7 @@ fn panels(lines: &Lines) -> Result<Option<u32>> {
 }
 
 fn rows_of(tile: TileShape, grain: u32) -> Result<u32> {
-    let (rows, limit) = (tile.rows / grain * grain, Ring::CONSUMER_REGISTERS);
+    let (rows, limit) = (tile.rows / grain * grain, Registers::USUAL.consumer);
     if rows == 0 {
         let reason = if grain == SUBTILE { "a sum over rows needs whole subtiles" } else { "a fragment is the least" };
         refuse!(Plan, "`tile {tile}` is too short: {reason}, which is {grain} rows");
@@ -221,7 +225,6 @@ pub fn lines(walk: &Walk, ring: &Ring, dock: &Dock) -> Lines {
         tile: Some(TileShape { rows: walk.max_rows, cols: ring.panels * PANEL }),
         heights: Some(ring.heights),
         consumers: Some(if ring.panels == 1 { Consumers::Pingpong } else { Consumers::Cooperative }),
-        cluster: Some(ring.cluster),
         stages: Some(ring.stages),
         buffers: Some(dock.buffers),
         order: Some(walk.order.clone()),

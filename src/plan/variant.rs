@@ -17,6 +17,15 @@ pub enum Form {
     Stored,
 }
 
+/// An operand of a GEMM, by where it lies in a tile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Side {
+    /// The weights, or a weight gradient's `x`.
+    Panels,
+    /// A row GEMM's `x`, or a weight gradient's `dy`.
+    Rows,
+}
+
 /// What the kernel itself sees. A tensor that is not like this is repacked on the way in or out.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Variant {
@@ -31,6 +40,8 @@ pub struct Variant {
     pub lines: Lines,
     /// Whether the kernel looks up where each group's matrix lies.
     pub listed: bool,
+    /// The operand whose rows the kernel gathers.
+    pub gathers: Option<Side>,
     pub trace: bool,
 }
 
@@ -78,16 +89,20 @@ impl Variant {
         });
         let outputs = outputs.collect();
         let pairs = if has_pairs && is_native(call.options.pairs) { call.options.pairs } else { Pairs::Halves };
-        // `spare` only sizes the grid, and without a GEMM there is nothing to schedule.
+        // `cluster` and `spare` only shape the grid, and without a GEMM there is nothing to schedule.
         let lines = match form {
             Form::Stored => Lines { reduce: checked.lines.reduce, ..Lines::default() },
-            _ => Lines { spare: None, ..checked.lines.clone() },
+            _ => Lines { cluster: None, spare: None, ..checked.lines.clone() },
         };
         let listed =
             form != Form::Stored && call.places.as_ref().is_some_and(|places| places.len() <= Self::MAX_LISTED);
+        let (backend, gathers) = (arch.backend(checked.lines.backend)?, call.gather.map(|gather| gather.side));
+        if gathers.is_some() && backend != Backend::Hopper {
+            refuse!(Plan, "only the back end `hopper` gathers rows");
+        }
         Ok(Self {
             arch,
-            backend: arch.backend(checked.lines.backend)?,
+            backend,
             form,
             dtype,
             pairs,
@@ -95,8 +110,14 @@ impl Variant {
             outputs,
             lines,
             listed,
+            gathers,
             trace: call.options.trace,
         })
+    }
+
+    /// The length of the kernel's table of places.
+    pub fn places(&self) -> usize {
+        if self.listed { Self::MAX_LISTED } else { 0 }
     }
 
     /// The length of a run of one half, or 0 for halves.

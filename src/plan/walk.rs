@@ -3,18 +3,11 @@
 
 use std::ops::Range;
 
-use super::{Form, Plan};
+use super::{Form, Plan, cost};
 use crate::Result;
 use crate::call::{Checked, Sizes};
 use crate::error::refuse;
-use crate::schedule::{Loop, Mix, Order};
-
-/// Rows of `x` that `band auto` keeps in L2 while the weights stream past.
-const BAND_BYTES: usize = 20 << 20;
-
-/// With a very long k no band stays in L2, and only tiles that run side by side share their loads. In a band of one,
-/// those would never share weights.
-const LEAST_BAND: usize = 3;
+use crate::schedule::{Backend, Loop, Mix, Order};
 
 /// The part of the output that one cluster computes in one go.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -49,6 +42,8 @@ pub struct Shape {
     /// Sets of columns that one warp holds.
     pub col_sets: usize,
     pub band: usize,
+    /// Blocks that share a tile's rows.
+    pub cluster: u32,
     pub blocks: usize,
     clusters: usize,
 }
@@ -56,11 +51,13 @@ pub struct Shape {
 impl Shape {
     pub fn new<D>(plan: &Plan, checked: &Checked<D>, sms: u32) -> Result<Self> {
         let (sizes, is_wgrad) = (checked.sizes, plan.variant.form == Form::Wgrad);
-        let (cluster, panels, resident) =
-            plan.ring.as_ref().map_or((1, 1, 1), |ring| (ring.cluster, ring.panels, ring.memory.resident));
+        let (panels, resident) = plan.ring.as_ref().map_or((1, 1), |ring| (ring.panels, ring.memory.resident));
         let (tile_cols, max_rows) = (plan.tile_cols() as usize, plan.walk.max_rows as usize);
-        let cluster_cols = tile_cols * (cluster * panels) as usize;
-        let col_tiles = sizes.cols.div_ceil(cluster_cols);
+        // Only the copy engine can load rows for two blocks at once.
+        let shares = plan.ring.is_some() && plan.variant.backend == Backend::Hopper;
+        let across = sizes.cols.div_ceil(tile_cols * panels as usize);
+        let cluster = if shares { checked.lines.cluster.unwrap_or(cost::cluster(across)) } else { 1 };
+        let (cluster_cols, col_tiles) = (tile_cols * (cluster * panels) as usize, across.div_ceil(cluster as usize));
 
         let spare = checked.lines.spare.filter(|_| plan.ring.is_some()).unwrap_or(0);
         let clusters = (sms.saturating_sub(spare) / cluster * resident) as usize;
@@ -74,31 +71,27 @@ impl Shape {
             Some(_) => clusters * cluster as usize,
             None => (sizes.rows / max_rows + sizes.groups).max(1) * col_tiles,
         };
-        let depth = if is_wgrad { sizes.rows / sizes.groups.max(1) } else { sizes.k };
-        let band = plan
-            .walk
-            .order
-            .band
-            .map_or((BAND_BYTES / (max_rows * 2 * depth.max(1))).max(LEAST_BAND), |band| band as usize);
         let (halves, col_sets) = (plan.formula.inputs[0].axes.halves(), sizes.cols.div_ceil(tile_cols) * 4);
-        Ok(Self { sizes, is_wgrad, halves, cluster_cols, col_tiles, col_sets, band, blocks, clusters })
+        let depth = if is_wgrad { sizes.rows / sizes.groups.max(1) } else { sizes.k };
+        let band = plan.walk.order.band.map_or(cost::band(max_rows, sizes.cols * halves, depth), |band| band as usize);
+        Ok(Self { sizes, is_wgrad, halves, cluster_cols, col_tiles, col_sets, band, cluster, blocks, clusters })
     }
 
     /// A tile from its group, its first row and column as the kernel counts them, and its height.
     pub fn tile(&self, group: usize, col: usize, row: usize, rows: usize) -> Tile {
-        let cols = col * self.halves..(col + self.cluster_cols).min(self.sizes.cols) * self.halves;
-        Tile { group, rows: row..row + rows, cols }
+        self.part(group, col..col + self.cluster_cols, row..row + rows)
+    }
+
+    /// So much of a tile as lies inside the problem, from its columns as the kernel counts them.
+    pub fn part(&self, group: usize, cols: Range<usize>, rows: Range<usize>) -> Tile {
+        let [start, end] = [cols.start, cols.end].map(|col| col.min(self.sizes.cols) * self.halves);
+        Tile { group, rows, cols: start..end }
     }
 }
 
 impl Walk {
     /// Light tiles that each cluster keeps for the end.
     pub const KEPT_LIGHTS: u32 = 1;
-
-    /// A group of at most so many rows is light.
-    pub fn light_rows(&self) -> u32 {
-        self.max_rows
-    }
 
     /// Whether `level` is a loop outside `group`.
     pub fn sweeps(&self, level: Loop) -> bool {
@@ -115,7 +108,7 @@ impl Walk {
         let (mut lights, mut heavies) = (Vec::new(), Vec::new());
         for (group, (&start, &end)) in [0].iter().chain(ends).zip(ends).enumerate() {
             let (first_row, extent) = if shape.is_wgrad { (0, shape.sizes.k) } else { (start, end - start) };
-            let is_light = self.mix == Mix::On && end - start <= self.light_rows() as usize;
+            let is_light = self.mix == Mix::On && end - start <= self.max_rows as usize;
             let cuts = extent.div_ceil(self.max_rows as usize);
             for (cut, col) in (0..cuts).flat_map(|cut| (0..shape.col_tiles).map(move |col| (cut, col))) {
                 let height = extent.div_ceil(cuts).next_multiple_of(self.grain as usize);

@@ -8,9 +8,11 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 
 use super::program::{Program, Schedule};
-use crate::call::{Operands, group_ends};
+use crate::call::{Gather, Operands, group_ends};
 use crate::error::refuse;
 use crate::gpu::{DevicePtr, Gpu, Launch, Stream};
+use crate::plan::Side;
+use crate::schedule::Backend;
 use crate::{Call, DType, Options, Result, Tensor, cpu};
 
 /// Address, type, shape and strides. The type is an index into [`DType::ALL`].
@@ -50,9 +52,9 @@ pub struct Prepared {
 }
 
 /// `form` is `linear`, `wgrad` or `apply`; `device` is a CUDA ordinal, or `None` for the CPU. For `places`, see
-/// [`Call::listed`].
+/// [`Call::listed`]. `gather` has an operand's position, the address of a [`Gather`]'s index, and its length.
 #[pyfunction]
-#[pyo3(signature = (form, program, operands, tensors, numbers, wanted, settings, device, places=None))]
+#[pyo3(signature = (form, program, operands, tensors, numbers, wanted, settings, device, places=None, gather=None))]
 #[allow(clippy::too_many_arguments)]
 pub fn prepare(
     py: Python,
@@ -65,13 +67,21 @@ pub fn prepare(
     settings: Settings,
     device: Option<usize>,
     places: Option<Vec<u64>>,
+    gather: Option<(usize, u64, usize)>,
 ) -> Result<Prepared> {
-    let mut call = match (form, tensor(operands.0), operands.1.map(tensor), operands.2.map(tensor)) {
-        ("linear", x, Some(w), Some(offs)) => Call::linear(&program.0, x, w, offs),
-        ("wgrad", dy, Some(x), Some(offs)) => Call::wgrad(dy, x, offs),
-        ("apply", stored, None, offs) => Call::apply(&program.0, stored, offs),
-        _ => refuse!(Type, "an operand or `offs` is None; expected a tensor"),
+    let operand = |position, described| match (tensor(described), gather) {
+        (source, Some((at, _, rows))) if at == position => {
+            Tensor::new(source.data, source.dtype, &[rows, source.shape[1]])
+        }
+        (tensor, _) => tensor,
     };
+    let mut call =
+        match (form, operand(0, operands.0), operands.1.map(|second| operand(1, second)), operands.2.map(tensor)) {
+            ("linear", x, Some(w), Some(offs)) => Call::linear(&program.0, x, w, offs),
+            ("wgrad", dy, Some(x), Some(offs)) => Call::wgrad(dy, x, offs),
+            ("apply", stored, None, offs) => Call::apply(&program.0, stored, offs),
+            _ => refuse!(Type, "an operand or `offs` is None; expected a tensor"),
+        };
     call = tensors.into_iter().fold(call, |call, (name, described)| call.input(&name, tensor(described)));
     call = numbers.into_iter().fold(call, |call, (name, number)| call.number(&name, number));
     call = wanted.into_iter().fold(call, |call, (name, dtype)| call.output(&name, dtype.map(|at| DType::ALL[at])));
@@ -84,8 +94,8 @@ pub fn prepare(
         kernel: Some(kernel.parse()?),
         ..Options::default()
     };
-
     call.places = places.map(|places| places.into_iter().map(DevicePtr).collect());
+    call.gather = gather.map(|(at, index, _)| Gather { side: [Side::Rows, Side::Panels][at], index: DevicePtr(index) });
 
     let describe = |outputs: &[(String, Tensor<()>)]| {
         outputs.iter().map(|(_, output)| (output.shape.clone(), output.dtype as usize)).collect()
@@ -159,6 +169,12 @@ unsafe fn run_on_host(call: &Call<DevicePtr>, outputs: &[u64]) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Whether this kernel of a step can gather an operand's rows, on this GPU.
+#[pyfunction]
+pub fn gathers(schedule: &Schedule, kernel: &str, device: usize) -> Result<bool> {
+    Ok(Gpu::open(device)?.arch().backend(schedule.0.lines(kernel.parse()?).backend)? == Backend::Hopper)
 }
 
 /// Checks offsets that lie on the CPU.

@@ -38,7 +38,7 @@ fn search_also(folders: Vec<PathBuf>) {
 #[pymodule]
 mod _native {
     #[pymodule_export]
-    use super::call::{Prepared, check_offsets, prepare, synchronize};
+    use super::call::{Prepared, check_offsets, gathers, prepare, synchronize};
     #[pymodule_export]
     use super::program::{Program, Schedule};
     #[pymodule_export]

@@ -33,12 +33,3 @@ template <class T> DEVICE float load(const Vector& vector, u32 along, u32 across
   else return __ldg(at);
 }
 template <class T> DEVICE float load(const Vector& vector) { return vector.data ? load<T>(vector, 0, 0) : vector.number; }
-
-DEVICE float where(bool condition, float a, float b) { return condition ? a : b; }
-DEVICE float relu(float x) { return maximum(x, 0.0f); }
-DEVICE float sigmoid(float x) {
-  float y;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x * -1.44269504f));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(1.0f + y));
-  return y;
-}

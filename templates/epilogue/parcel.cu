@@ -10,7 +10,7 @@ constexpr bool UNROLLED = {{unrolled}};  // the loop over fragments
 
 using Staging = char[BUFFERS][PARCEL * UNIT_BYTES];
 
-DEVICE u32 parcels_of(const Tile& tile) { return ceil_div(tile.rows, FRAGMENT_ROWS) * (UNITS / PARCEL); }
+DEVICE u32 parcels_of(const Tile& tile) { return ceil_div(ceil_div(tile.rows, FRAGMENT_ROWS) * UNITS, PARCEL); }
 DEVICE u32 buffer_of(Staging& staging, u32 parcel, u32 unit) { return address(staging[parcel % BUFFERS]) + unit % PARCEL * UNIT_BYTES; }
 
 // Calls `move(unit, spot)` for each unit of the tile's parcel number `index`.
@@ -32,9 +32,10 @@ DEVICE void finish(const Arguments& arguments, const Problem& p, const Tile& til
     product(fragment, top / FRAGMENT_ROWS);
 #pragma unroll
     for (u32 unit = 0; unit < UNITS; ++unit) {
-      if (unit % PARCEL == 0) berth.open_parcel();
-      epilogue.compute({p, tile, warp, top, unit}, berth.hoisted(), buffer_of(berth.staging, berth.parcels, unit){{#if product}}, fragment + unit{{/if}});
-      if (unit % PARCEL == PARCEL - 1) berth.close_parcel(), ++berth.parcels;
+      const u32 within = (top / FRAGMENT_ROWS * UNITS + unit) % PARCEL;
+      if (within == 0) berth.open_parcel();
+      epilogue.compute({p, tile, warp, top, unit}, berth.hoisted(), buffer_of(berth.staging, berth.parcels, within){{#if product}}, fragment + unit{{/if}});
+      if (within == PARCEL - 1 || (unit == UNITS - 1 && top + FRAGMENT_ROWS >= tile.rows)) berth.close_parcel(), ++berth.parcels;
     }
     const u32 bottom = top + FRAGMENT_ROWS;
     epilogue.end_fragment(arguments, {p, tile, warp, top}, bottom % SUBTILE == 0 || bottom >= tile.rows);

@@ -15,7 +15,8 @@ struct Arguments {
 {{#each totals}}
   float* {{this}}_total;
 {{/each}}
-  Tile* trace;  // null unless the walk is recorded
+  Tile* trace;  // the walk, and the timeline: null unless the kernel is traced
+  struct Log* log;
 };
 
 {{#each streams}}

@@ -24,9 +24,10 @@ using Rows = Descriptor<WGRAD>;
 
 #define WGMMA(height, half, panel) \
   "wgmma.mma_async.sync.aligned.m64n" #height "k16.f32.{{dtype}}.{{dtype}} {" half##_##height "}, " panel ", rows, keep, 1, 1, {{transposes}};"
-#define SLICE(height) \
-  "add.s64 high, low, %{{operands.half}};" WGMMA(height, LOW, "low") WGMMA(height, HIGH, "high") \
+#define NARROW_SLICE(height) \
+  WGMMA(height, LOW, "low") \
   "add.s64 low, low, %{{operands.panel_slice}}; add.s64 rows, rows, %{{operands.rows_slice}}; setp.eq.u32 keep, 0, 0;"
+#define SLICE(height) "add.s64 high, low, %{{operands.half}};" WGMMA(height, HIGH, "high") NARROW_SLICE(height)
 #define CASE(label, slices) #label ": wgmma.fence.sync.aligned;" slices "wgmma.commit_group.sync.aligned; bra.uni DONE;"
 
 // Starts the products of one stage. They add to the accumulators only if `keep`.
@@ -36,12 +37,12 @@ using Rows = Descriptor<WGRAD>;
 DEVICE void multiply_stage(Accumulators& acc, u32 which, u64 panel, u64 rows, u32 keep) {
   asm volatile("{ .reg .b64 low, high, rows; .reg .pred keep;"
                "mov.b64 low, %{{operands.panel}}; mov.b64 rows, %{{operands.rows}}; setp.ne.u32 keep, %{{operands.keep}}, 0;"
-               "CASES: .branchtargets {{#each cases}}{{#unless @first}}, {{/unless}}{{label}}{{/each}};"
+               "CASES: .branchtargets NOTHING, {{targets}};"
                "brx.idx.uni %{{operands.which}}, CASES;"
 {{#each cases}}
                CASE({{label}}, {{slices}})
 {{/each}}
-               "DONE: }"
+               "NOTHING: wgmma.commit_group.sync.aligned; DONE: }"
                : ACCUMULATORS
                : "r"(which), "l"(panel), "l"(rows), "r"(keep), "n"(PANEL_BYTES / 2 / 16), "n"(Panel::SLICE), "n"(Rows::SLICE) : "memory");
 }
@@ -55,27 +56,26 @@ DEVICE void await_turn(u32 consumer) {
 DEVICE void give_turn(u32 consumer) {
   if (TURNS > 1) asm volatile("bar.arrive %0, 256;" ::"r"(1 + consumer) : "memory");
 }
-DEVICE void release(u32 stage) {
-  if (lane_id() < CLUSTER) arrive_at(lane_id(), SHARED.empty[stage % STAGES]);
+DEVICE void release(const Problem& p, u32 stage) {
+  if (lane_id() < p.cluster) arrive_at(lane_id(), SHARED.empty[stage % STAGES]);
 }
 
-DEVICE void multiply(Accumulators& acc, const Problem& p, const Ticket& t, u32 consumer) {
-  const u32 steps = t.steps(p), bytes = stage_bytes(t.height()), by_height = t.height() / STEP - 1;
+DEVICE void multiply(Accumulators& acc, const Problem& p, const Ticket& t, u32 consumer, u32 halves) {
+  const u32 steps = t.steps(p), bytes = stage_bytes(t.height());
+  const u32 shape = (2 - halves) * (MAX_ROWS / STEP) + t.height() / STEP - 1;
   u32 stage = t.stage, head = t.head;
   __builtin_assume(steps > 0);
 #pragma unroll 1
   for (u32 step = 0; step < steps; ++step, ++stage, head += bytes) {
     if (head + bytes > RING_BYTES) head = 0;
-    // Groups are short beside k, so a weight gradient leaves out the slices of its last stage that are all zeros.
-    const u32 slices = min(max(ceil_div(t.depth(p) - step * DEPTH, 16), 1), 4);
     const u64 panel = Panel::at(SHARED.ring + head + consumer % PANELS * PANEL_BYTES);
     const u64 rows = Rows::at(SHARED.ring + head + PANELS * PANEL_BYTES);
     wait(SHARED.full[stage % STAGES], stage / STAGES);
-    multiply_stage(acc, WGRAD ? 4 * by_height + slices - 1 : by_height, panel, rows, step);
+    multiply_stage(acc, !halves ? 0 : WGRAD ? 4 * shape + t.slices(p, step) : shape + 1, panel, rows, step);
     await_earlier_stages();
-    if (step) release(stage - 1);
+    if (step) release(p, stage - 1);
   }
   give_turn(consumer ^ 1);
   await_all_stages(acc);
-  release(stage - 1);
+  release(p, stage - 1);
 }

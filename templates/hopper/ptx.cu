@@ -35,9 +35,17 @@ struct Coordinates { u32 a, b, c, d, e; };
 constexpr u32 CLIP = 1 << 30;
 DEVICE Coordinates clipped(u32 col, u32 plane, u32 row, u32 end) { return {col, CLIP - (end - row), plane, end, CLIP}; }
 
-DEVICE void copy_to_shared(u32 to, const TensorMap& map, Coordinates at, Barrier& barrier) {
-  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3,%4,%5,%6,%7}], [%2];"
-               ::"r"(to), "l"(&map), "r"(address(&barrier)), "r"(at.a), "r"(at.b), "r"(at.c), "r"(at.d), "r"(at.e) : "memory");
+// How long L2 should keep what a copy reads.
+DEVICE u64 policy(bool is_read_once) {
+  u64 brief, usual;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0; createpolicy.fractional.L2::evict_normal.b64 %1;" : "=l"(brief), "=l"(usual));
+  return is_read_once ? brief : usual;
+}
+
+DEVICE void copy_to_shared(u32 to, const TensorMap& map, Coordinates at, Barrier& barrier, bool is_read_once = true) {
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%3,%4,%5,%6,%7}], [%2], %8;"
+               ::"r"(to), "l"(&map), "r"(address(&barrier)), "r"(at.a), "r"(at.b), "r"(at.c), "r"(at.d), "r"(at.e),
+                 "l"(policy(is_read_once)) : "memory");
 }
 DEVICE void copy_to_global(u32 from, const TensorMap& map, Coordinates at) {
   asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2,%3,%4,%5,%6}], [%0];"
@@ -46,6 +54,7 @@ DEVICE void copy_to_global(u32 from, const TensorMap& map, Coordinates at) {
 DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 // Waits until the committed stores have left shared memory.
 DEVICE void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+DEVICE void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 DEVICE void show_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEVICE void store_transposed(u32 to, const u32 (&words)[4]) {

@@ -6,7 +6,7 @@ constexpr u32 TICKETS = {{tickets}};  // more than the scheduler can run ahead, 
 constexpr u32 TURNS = 2 / PANELS;  // a consumer takes one ticket in so many: with two panels, both work on every tile
 
 // A stage is only as long as its tile needs, so short tiles get a deeper pipeline. One that would cross the ring's end
-// starts at 0 instead; all three roles follow that rule. A weight gradient's rows come in blocks of 64.
+// starts at 0 instead; all roles follow that rule. A weight gradient's rows come in blocks of 64.
 DEVICE constexpr u32 stage_bytes(u32 height) { return PANELS * PANEL_BYTES + (WGRAD ? ceil_div(height, 64) * 64 : height) * DEPTH * 2; }
 
 struct alignas(16) Ticket {
@@ -18,17 +18,29 @@ struct alignas(16) Ticket {
   DEVICE u32 depth(const Problem& p) const { return WGRAD ? size : p.k; }
   // An empty product still takes one stage, of zeros.
   DEVICE u32 steps(const Problem& p) const { return ceil_div(max(depth(p), 1), DEPTH); }
+  // Groups are short beside k, so a weight gradient leaves out the slices of 16 that lie wholly past the group's end.
+  DEVICE u32 slices(const Problem& p, u32 step) const { return WGRAD ? min(max(ceil_div(size - step * DEPTH, 16), 1), 4) : 4; }
   // The share of one panel of one block. It may lie wholly past the last column.
   DEVICE Tile part(u32 rank, u32 panel) const {
     return {tile.group, tile.col + (rank * PANELS + panel) * TILE_COLS, tile.row, tile.rows};
   }
 };
 
+// How many of a panel's two halves have any columns. The rest is neither loaded nor multiplied: the copy engine takes
+// longer to make up zeros than to read numbers.
+DEVICE u32 halves_at(const Problem& p, u32 col) { return col >= p.cols ? 0 : PRODUCT_HALVES == 1 && p.cols - col <= 64 ? 1 : 2; }
+
+// A part without columns has no epilogue but for one row, which keeps its consumer and its ferry in step.
+DEVICE Tile trimmed(const Problem& p, const Tile& part) { return {part.group, part.col, part.row, part.col < p.cols ? part.rows : 1}; }
+
 struct Shared {
   char ring[RING_BYTES];
   Staging staging[2];
   Ticket tickets[TICKETS];
   Barrier full[STAGES], empty[STAGES], posted[TICKETS], wanted;
+{{#if (eq gathers true)}}
+  Barrier gathered[STAGES];
+{{/if}}
   Dock docks[2];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -45,10 +57,11 @@ DEVICE void arrive_at(u32 rank, Barrier& barrier) {
 }
 DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait;" ::: "memory"); }
 
 // Sends a ticket to every block of the cluster, a block a lane.
-DEVICE void post(u32 turn, const Ticket& t) {
-  if (u32 rank = lane_id(); rank < CLUSTER)
+DEVICE void post(const Problem& p, u32 turn, const Ticket& t) {
+  if (u32 rank = lane_id(); rank < p.cluster)
     asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], 32;"
                  "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%1], {%2,%3,%4,%5}, [%0];"
                  "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%1 + 16], {%6,%7,%8,%9}, [%0];"
@@ -60,5 +73,5 @@ DEVICE Ticket take(u32 turn) {
   wait(SHARED.posted[turn % TICKETS], turn / TICKETS);
   Ticket t = SHARED.tickets[turn % TICKETS];
   return { {uniform(t.tile.group), uniform(t.tile.col), uniform(t.tile.row), uniform(t.tile.rows)},
-           WGRAD ? uniform(t.start) : 0, WGRAD ? uniform(t.size) : 0, uniform(t.stage), uniform(t.head)};
+           WGRAD ? uniform(t.start) : 0, uniform(t.size), uniform(t.stage), uniform(t.head)};
 }

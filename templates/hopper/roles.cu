@@ -3,14 +3,14 @@
 constexpr u32 LEAD = 6;  // the next tile is drawn this many stages before it is needed
 
 DEVICE void schedule(const Arguments& arguments, const Problem& p) {
-  const u32 clusters = gridDim.x / CLUSTER;
+  const u32 clusters = gridDim.x / p.cluster;
   Walk walk(p, clusters);
   cluster_wait();  // every block's barriers exist
   u32 turn = 0, stage = 0, head = 0;
-  for (u32 index = blockIdx.x / CLUSTER; index < walk.total; ++turn) {
+  for (u32 index = blockIdx.x / p.cluster; index < walk.total; ++turn) {
     Job job = walk.job(p, index);
     Ticket t{job.tile, job.start, job.size, stage, head};
-    post(turn, t);
+    post(p, turn, t);
     if (TRACED && lane_id() == 0) arguments.trace[index] = job.tile;
     stage += t.steps(p);
 #pragma unroll 1
@@ -19,19 +19,24 @@ DEVICE void schedule(const Arguments& arguments, const Problem& p) {
     wait(SHARED.wanted, turn);
     index = next_index(p, index, walk.total, clusters);
   }
-  post(turn, {}), post(turn + 1, {});  // one for each consumer
+  // Only as many as are awaited: a block must not exit with a ticket on its way.
+  for (u32 last = turn; last < turn + TURNS; ++last) post(p, last, {});
 }
 
-DEVICE void produce(const Operands& operands, const Problem& p, u32 rank) {
+// One warp, or if rows are gathered a warpgroup, of which the first warp `leads`.
+DEVICE void produce(const Operands& operands, const Problem& p, u32 rank, bool leads) {
   u32 stage = 0, retired = 0, room = RING_BYTES, head = 0;
   u64 held = 0;  // the KiB that each stage in flight will give back: a byte each, the newest lowest
   for (u32 turn = 0;; ++turn) {
     const Ticket t = take(turn);
-    if (!t.tile.rows) return;
+    if (!t.tile.rows) return admit_next_kernel();
     const u32 bytes = stage_bytes(t.height()), steps = t.steps(p);
+{{#if (eq gathers true)}}
+    Gather gather;
+{{/if}}
 #pragma unroll 1
     for (u32 step = 0; step < steps; ++step, ++stage, head += bytes) {
-      if (step == max(steps, LEAD) - LEAD && rank == 0 && elect()) arrive(SHARED.wanted);
+      if (step == max(steps, LEAD) - LEAD && rank == 0 && leads && elect()) arrive(SHARED.wanted);
       u32 need = bytes;
       if (head + bytes > RING_BYTES) need += RING_BYTES - head, head = 0;
       for (; room < need || stage - retired == STAGES; ++retired) {
@@ -39,14 +44,12 @@ DEVICE void produce(const Operands& operands, const Problem& p, u32 rank) {
         wait(SHARED.empty[retired % STAGES], retired / STAGES);
       }
       room -= need, held = held << 8 | need >> 10;
-      if (!elect()) continue;
-      Barrier& full = SHARED.full[stage % STAGES];
       const u32 to = address(SHARED.ring + head);
-      arrive_expecting(full, bytes);
-#pragma unroll
-      for (u32 panel = 0; panel < PANELS; ++panel)
-        load_panel(operands.panels, p, t, t.part(rank, panel).col, step * DEPTH, to + panel * PANEL_BYTES, full);
-      load_rows(operands, t, rank, step * DEPTH, to + PANELS * PANEL_BYTES, full);
+      if (leads && elect()) load_stage(operands, p, t, rank, step, to, SHARED.full[stage % STAGES]);
+{{#if (eq gathers true)}}
+      gather.load(operands.gathered, p, t, rank, step, to);
+      arrive_once_copied(SHARED.gathered[stage % STAGES]);
+{{/if}}
     }
   }
 }
@@ -58,11 +61,15 @@ DEVICE void consume(const Arguments& arguments, const Problem& p, u32 rank, u32 
   for (u32 turn = consumer % TURNS;; turn += TURNS) {
     const Ticket t = take(turn);
     if (!t.tile.rows) return;
+    const Tile part = t.part(rank, consumer % PANELS);
+    const Stopwatch watch(arguments, part, t.depth(p));
     Accumulators acc;
     await_turn(consumer);
-    multiply(acc, p, t, consumer);
-    finish(arguments, p, t.part(rank, consumer % PANELS), berth, warp,
-           [&](Fragment& to, u32 index) { pick_fragment(to, acc, index); });
+    watch.mark(arguments, BEGAN);
+    multiply(acc, p, t, consumer, halves_at(p, part.col));
+    watch.mark(arguments, MULTIPLIED);
+    finish(arguments, p, trimmed(p, part), berth, warp, [&](Fragment& to, u32 index) { pick_fragment(to, acc, index); });
+    watch.mark(arguments, FINISHED);
   }
 }
 
@@ -71,32 +78,42 @@ DEVICE void ferry(const Arguments& arguments, const Problem& p, u32 rank, u32 co
   for (u32 turn = consumer % TURNS;; turn += TURNS) {
     const Ticket t = take(turn);
     if (!t.tile.rows) return;
-    berth.carry(arguments, p, t.part(rank, consumer % PANELS));
+    berth.carry(arguments, p, trimmed(p, t.part(rank, consumer % PANELS)));
   }
 }
 
-// With setmaxnreg, a helper's registers plus twice a consumer's must be at most 504, or the kernel hangs.
-extern "C" __global__ __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(384, 1)
+// With setmaxnreg, the warpgroups may take no more registers than they were launched with, or the kernel hangs.
+extern "C" __global__ __launch_bounds__({{threads}}, 1)
 void {{entry}}(const __grid_constant__ Arguments arguments, const __grid_constant__ Problem p,
     const __grid_constant__ Operands operands) {
-  const u32 thread = threadIdx.x, warp = uniform(thread / 32), rank = blockIdx.x % CLUSTER;
-  if (thread < STAGES) init(SHARED.full[thread], 1), init(SHARED.empty[thread], 4 * PANELS * CLUSTER);
+  const u32 thread = threadIdx.x, warp = uniform(thread / 32), rank = blockIdx.x & p.cluster - 1;
+  if (thread < STAGES) init(SHARED.full[thread], 1 + GATHERS), init(SHARED.empty[thread], 4 * PANELS * p.cluster);
+{{#if (eq gathers true)}}
+  if (thread < STAGES) init(SHARED.gathered[thread], 128);
+{{/if}}
   if (thread < TICKETS) init(SHARED.posted[thread], 1);
   if (thread == 0) init(SHARED.wanted, 1);
   if (warp == 1 && lane_id() < 2) SHARED.docks[lane_id()].open();
   publish_barriers();
   cluster_arrive();
+  await_earlier_kernel();
+  Stopwatch::start(arguments);
   const bool schedules = warp == 9 && rank == 0;
   if (!schedules) cluster_wait();  // the scheduler counts its tiles first
   if (warp < 8) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 {{consumer_registers}};");
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 {{registers.consumer}};");
     consume(arguments, p, rank, warp / 4, warp % 4);
+{{#if (eq gathers true)}}
+  } else if (warp >= 12) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 {{registers.gatherer}};");
+    produce(operands, p, rank, warp == 12);
+{{/if}}
   } else {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 {{helper_registers}};");
-    if (warp == 8) produce(operands, p, rank);
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 {{registers.helper}};");
+    if (warp == 8) {{#if (eq gathers true)}}relay(p, rank){{else}}produce(operands, p, rank, true){{/if}};
     if (schedules) schedule(arguments, p);
     if (warp >= 10) ferry(arguments, p, rank, warp - 10);
   }
   __syncwarp();
-  cluster_arrive(), cluster_wait();  // another block may still signal this one's barriers
+  cluster_sync();  // another block may still signal this one's barriers
 }

@@ -1,0 +1,34 @@
+"""An operand whose rows are picked by an index, so that `moe` need not store its tokens in sorted order."""
+
+from __future__ import annotations
+
+from typing import TypeAlias
+
+from torch import Tensor
+
+
+class Gathered:
+    """Stands in for `source[index]`. Kernels trust `index`, so it must come from `route`."""
+
+    def __init__(self, source: Tensor, index: Tensor) -> None:
+        self.source, self.index, self.parts = source, index, (source, index)
+        self.shape, self.dtype = (index.shape[0], source.shape[1]), source.dtype
+
+    def suits_kernel(self) -> bool:
+        """Whether its rows can be copied 16 bytes at a time."""
+        return self.source.is_cuda and self.dtype.itemsize == 2 and self.shape[1] % 8 == 0 and 0 not in self.shape
+
+    def packed(self) -> Tensor:
+        """The source, contiguous and aligned."""
+        source = self.source.detach().contiguous()
+        return source.clone() if source.data_ptr() % 16 else source
+
+    def copy(self) -> Tensor:
+        """`source[index]`, for a kernel that cannot gather."""
+        return self.source.detach().contiguous().index_select(0, self.index)
+
+    def blank(self) -> Tensor:
+        return self.source.new_empty(self.shape)
+
+
+Rows: TypeAlias = Tensor | Gathered
