@@ -13,12 +13,7 @@ pub fn choose(
     framework: bool,
     environment: impl Fn(&str) -> Option<String>,
 ) -> Result<Reduce> {
-    let switch = |name: &str| match environment(name).map(|value| value.trim().to_lowercase()).as_deref() {
-        None | Some("") => Ok(None),
-        Some("1" | "true" | "yes" | "on") => Ok(Some(true)),
-        Some("0" | "false" | "no" | "off") => Ok(Some(false)),
-        Some(other) => refuse!(Argument, "the environment variable {name} is `{other}`; expected 1 or 0"),
-    };
+    let switch = |name| switch(name, &environment);
     let variables = (switch("GROUPTILE_DETERMINISTIC")?, switch("NVTE_ALLOW_NONDETERMINISTIC_ALGO")?);
     let for_slots = argument == Some(true)
         || schedule == Some(Reduce::Slots)
@@ -27,6 +22,16 @@ pub fn choose(
         || variables.1 == Some(false);
     let for_atomics = argument == Some(false) || schedule == Some(Reduce::Atomic);
     Ok(if for_atomics && !for_slots { Reduce::Atomic } else { Reduce::Slots })
+}
+
+/// A variable that is on or off, if it is set.
+pub fn switch(name: &str, environment: impl Fn(&str) -> Option<String>) -> Result<Option<bool>> {
+    match environment(name).map(|value| value.trim().to_lowercase()).as_deref() {
+        None | Some("") => Ok(None),
+        Some("1" | "true" | "yes" | "on") => Ok(Some(true)),
+        Some("0" | "false" | "no" | "off") => Ok(Some(false)),
+        Some(other) => refuse!(Argument, "the environment variable {name} is `{other}`; expected 1 or 0"),
+    }
 }
 
 /// The process's environment, as it is now.

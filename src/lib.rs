@@ -21,7 +21,7 @@
 //! ```
 //!
 //! Inside, each stage is a module that knows nothing of those after it:
-//! `syntax` → `check` → `ir` (→ `grad`) → `plan` → `emit` → [`jit`] → [`gpu`].
+//! `syntax` → `check` → `ir` (→ `grad`) → `plan` → `emit` → [`jit`] → [`gpu`] (→ [`tune`]).
 
 mod call;
 mod check;
@@ -42,6 +42,7 @@ mod python;
 mod schedule;
 mod syntax;
 mod tensor;
+pub mod tune;
 mod words;
 
 pub use call::{Call, Options, Pairs};

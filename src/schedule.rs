@@ -188,6 +188,13 @@ impl Lines {
         }
         merged
     }
+
+    /// The lines that `base` does not have, with `; ` between them.
+    pub fn changes_from(&self, base: &Self) -> String {
+        let (ours, theirs) = (self.to_string(), base.to_string());
+        let changed = ours.lines().filter(|&line| theirs.lines().all(|other| other != line));
+        changed.map(str::trim).collect::<Vec<_>>().join("; ")
+    }
 }
 
 /// The `schedule` blocks of one epilogue. See [`Epilogue::parse_schedule`](crate::Epilogue::parse_schedule).
@@ -195,6 +202,13 @@ impl Lines {
 pub struct Schedule {
     /// The block without a kernel covers them all.
     pub(crate) blocks: BTreeMap<Option<Kernel>, Lines>,
+}
+
+/// These lines for every kernel.
+impl From<Lines> for Schedule {
+    fn from(lines: Lines) -> Self {
+        Self { blocks: [(None, lines)].into() }
+    }
 }
 
 impl Schedule {

@@ -253,6 +253,20 @@ fn what_the_machine_lacks_is_named() {
 }
 
 #[test]
+fn tune_names_a_mistake_before_it_asks_for_a_gpu() {
+    for (line, named) in [
+        ("tune swiglu", "`tune` needs a GPU: "),
+        ("tune swiglu --device cpu", "cannot go with `--device cpu`"),
+        ("tune swiglu --sizes 0,0", "an empty GEMM cannot be tuned"),
+        ("tune swiglu --n 7", "expected an even number"),
+        ("tune swiglu --dtype f32", "expected bf16 or f16"),
+        ("tune swiglu --inputs absent", "cannot read absent"),
+    ] {
+        assert!(complaint(line, 1).contains(named), "{line}");
+    }
+}
+
+#[test]
 fn bad_usage_has_status_2() {
     for (line, named) in [
         ("", "Usage"),
@@ -270,6 +284,8 @@ fn bad_usage_has_status_2() {
         ("run swiglu --rows 99999999999999999999", "--rows"),
         ("run swiglu --inputs a", "--outputs"),
         ("run swiglu --inputs a --outputs b --rows 3", "--rows"),
+        ("tune swiglu --sizes 5,7 --rows 12", "--rows"),
+        ("tune swiglu --inputs a --k 8", "--k"),
         ("cache prune --limit lots", "`lots` is not a size"),
     ] {
         assert!(complaint(line, 2).contains(named), "{line}");

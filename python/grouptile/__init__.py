@@ -10,6 +10,7 @@ from ._functional import apply, grouped_linear, grouped_wgrad, offsets
 from ._launch import Launched, record, synchronize
 from ._moe import moe
 from ._step import Step
+from ._tune import Trial, Tuned, tune
 
 __version__ = _native.VERSION
 
@@ -33,6 +34,8 @@ __all__ = [
     "Epilogue",
     "Launched",
     "Step",
+    "Trial",
+    "Tuned",
     "apply",
     "clamped_swiglu",
     "expert_mlp",
@@ -51,4 +54,5 @@ __all__ = [
     "srelu",
     "swiglu",
     "synchronize",
+    "tune",
 ]

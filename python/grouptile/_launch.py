@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import numbers
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -67,6 +67,8 @@ class Launched(NamedTuple):
 
 _recorders: dict[int, list[Launched]] = {}
 _devices_used: set[int] = set()
+# Inside `record`, each is called after a launch with its device and stream, while the call's tensors still live.
+observers: list[Callable[[_native.Prepared, Settings, int, int], None]] = []
 
 
 @contextmanager
@@ -279,6 +281,8 @@ def run(
         _devices_used.add(ordinal)
         if _recorders:
             _note(prepared)
+            for observe in observers:
+                observe(prepared, settings, ordinal, stream)
     return outputs
 
 

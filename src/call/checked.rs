@@ -4,7 +4,7 @@ use super::{Argument, Call, Operands, Pairs, offsets};
 use crate::error::{hint, refuse};
 use crate::ir::{Along, Axes, Input};
 use crate::schedule::Lines;
-use crate::{DType, Kernel, Result, Tensor, determinism};
+use crate::{DType, Result, Tensor, determinism};
 
 /// Kernels count rows and columns in 32 bits, and the copy engine's clipping takes a bit of its own.
 const MAX_EXTENT: usize = 1 << 30;
@@ -150,9 +150,7 @@ impl<'a, D> Checked<'a, D> {
 }
 
 fn lines<D>(call: &Call<D>) -> Result<Lines> {
-    let options = &call.options;
-    let kernel =
-        options.kernel.unwrap_or(if let Operands::Wgrad { .. } = call.operands { Kernel::Dw1 } else { Kernel::Fc1 });
+    let (options, kernel) = (&call.options, call.kernel());
     let mut lines = call.epilogue.schedule().lines(kernel);
     if let Some(schedule) = &options.schedule {
         lines = schedule.lines(kernel).over(&lines);

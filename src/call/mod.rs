@@ -107,6 +107,12 @@ impl<D> Call<D> {
         Self { options, ..self }
     }
 
+    /// Whose `schedule` block applies.
+    pub(crate) fn kernel(&self) -> Kernel {
+        let usual = if let Operands::Wgrad { .. } = self.operands { Kernel::Dw1 } else { Kernel::Fc1 };
+        self.options.kernel.unwrap_or(usual)
+    }
+
     /// Checks the call, and gives the name, type and shape of each output, in the epilogue's order.
     pub fn outputs(&self) -> Result<Vec<(String, Tensor<()>)>> {
         Ok(Checked::new(self)?.named_outputs())

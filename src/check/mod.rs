@@ -7,6 +7,7 @@ mod schedule;
 use std::collections::HashSet;
 
 use crate::ir::Formula;
+use crate::schedule::Lines;
 use crate::syntax::ast::Word;
 use crate::syntax::{self, Report};
 use crate::{Result, Schedule};
@@ -49,9 +50,18 @@ pub fn schedule_option(text: &str, epilogue: &str) -> Result<Schedule> {
         schedule::blocks(&file, &[epilogue], &mut report).remove(0)
     } else {
         let lines = syntax::parse_lines(&mut report);
-        Schedule { blocks: [(None, schedule::lines(&lines, &mut report))].into() }
+        schedule::lines(&lines, &mut report).into()
     };
     report.finish(schedule)
+}
+
+impl Lines {
+    /// Checks bare lines, such as those that `Display` gives.
+    pub fn parse(text: &str) -> Result<Self> {
+        let mut report = open(text, "schedule")?;
+        let lines = schedule::lines(&syntax::parse_lines(&mut report), &mut report);
+        report.finish(lines)
+    }
 }
 
 fn open(text: &str, origin: &str) -> Result<Report> {

@@ -44,6 +44,8 @@ pub enum Command {
     },
     /// Run a kernel on safetensors, or check and time it on random data
     Run(Run),
+    /// Race schedules on this GPU, print the fastest, and remember it for this card and shape
+    Tune(Tune),
     /// List, prune or clear the compiled kernels on disk
     Cache {
         #[command(subcommand)]
@@ -158,6 +160,33 @@ pub struct Run {
     pub seed: u64,
 }
 
+#[derive(Args)]
+pub struct Tune {
+    #[command(flatten)]
+    pub shared: Shared,
+    /// A safetensors file with x, w, offs and the epilogue's inputs [default: random data]
+    #[arg(long, value_name = "IN", conflicts_with_all = ["groups", "rows", "sizes", "k", "n", "seed"])]
+    pub inputs: Option<PathBuf>,
+    /// The number of groups
+    #[arg(long, default_value_t = 8, value_parser = extent(1))]
+    pub groups: usize,
+    /// The rows of all groups together, which are cut at random places
+    #[arg(long, default_value_t = 1000, value_parser = extent(0))]
+    pub rows: usize,
+    /// The rows of each group, in place of --groups and --rows
+    #[arg(long, value_name = "ROWS,...", value_delimiter = ',', value_parser = extent(0))]
+    #[arg(conflicts_with_all = ["groups", "rows"])]
+    pub sizes: Option<Vec<usize>>,
+    #[command(flatten)]
+    pub widths: Widths,
+    /// Picks the random data
+    #[arg(long, default_value_t = 0)]
+    pub seed: u64,
+    /// Print the winner, but do not remember it
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
 #[derive(Args, Clone, Copy)]
 pub struct Widths {
     /// The columns of x
@@ -179,7 +208,7 @@ pub enum CacheAction {
         #[arg(long, value_name = "SIZE", value_parser = jit::parse_size)]
         limit: Option<u64>,
     },
-    /// Remove every kernel
+    /// Remove every kernel and every tuned schedule
     Clear,
 }
 

@@ -10,10 +10,17 @@ use crate::jit::{Cache, Entry, Removed};
 pub fn manage(action: CacheAction) -> Result<()> {
     let cache = Cache::from_env();
     let report = |Removed { entries, bytes }| format!("removed {}, {}\n", counted(entries, "kernel"), size(bytes));
+    let tuned = || cache.shelf()?.headings();
     let done = match action {
-        CacheAction::List => cache.entries()?.iter().map(line).collect(),
+        CacheAction::List => {
+            let schedules = tuned()?.into_iter().map(|heading| format!("tuned {}\n", heading.trim_start_matches("# ")));
+            cache.entries()?.iter().map(line).chain(schedules).collect()
+        }
         CacheAction::Prune { limit } => report(cache.prune(limit.unwrap_or(cache.limit()))?),
-        CacheAction::Clear => report(cache.clear()?),
+        CacheAction::Clear => match (tuned()?.len(), report(cache.clear()?)) {
+            (0, kernels) => kernels,
+            (count, kernels) => format!("{kernels}removed {}\n", counted(count, "tuned schedule")),
+        },
     };
     console::print(&(done + &summary(&cache)?))
 }

@@ -16,6 +16,7 @@ mod schedule;
 mod snapshot;
 mod step;
 mod stored;
+mod tune;
 
 use std::ffi::OsString;
 
@@ -52,6 +53,7 @@ fn dispatch(command: Command) -> Result<()> {
         Command::Compile { shared, step, .. } if step.step => step::compile(&shared, &step),
         Command::Compile { shared, output, .. } => inspect::compile(&shared, output.as_deref()),
         Command::Run(arguments) => run::run(&arguments),
+        Command::Tune(arguments) => tune::tune(&arguments),
         Command::Cache { action } => cache::manage(action.unwrap_or_default()),
         Command::Doctor => doctor::report(),
     }

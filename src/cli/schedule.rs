@@ -1,12 +1,16 @@
 //! The `schedule` command: a block that can be pasted into the file, and its tiles as comments.
 
 use std::fmt::Write;
+use std::sync::Arc;
 
 use super::arguments::{Device, Schedule};
 use super::job::{Extents, Job, Role};
 use super::{console, device, memory};
+use crate::call::Checked;
 use crate::error::refuse;
-use crate::{Itinerary, Result, Tensor, Tile};
+use crate::gpu::Gpu;
+use crate::schedule::Lines;
+use crate::{Call, Itinerary, Result, Tensor, Tile};
 
 /// Those of an H100 SXM or an H200.
 const USUAL_SMS: u32 = 132;
@@ -40,7 +44,7 @@ pub fn print(arguments: &Schedule) -> Result<()> {
     };
     let sms = sms.or(gpu.as_ref().map(|gpu| gpu.sms())).unwrap_or(USUAL_SMS);
     let Itinerary { lines, mut tiles } = Itinerary::new(&call, &ends, sms)?;
-    if let Some(gpu) = gpu.filter(|_| *trace) {
+    if let Some(gpu) = gpu.as_ref().filter(|_| *trace) {
         if sms != gpu.sms() {
             let count = gpu.sms();
             refuse!(
@@ -56,6 +60,9 @@ pub fn print(arguments: &Schedule) -> Result<()> {
     }
 
     let mut text = format!("schedule {} {{\n{lines}}}\n\n", job.title());
+    if let Some(gpu) = gpu.filter(|gpu| gpu.arch() == call.options.arch) {
+        text += &note_on_tuning(&gpu, &call, &lines)?;
+    }
     let _ = writeln!(
         text,
         "# {} for {sms} SMs, in the order in which they are handed out:",
@@ -66,4 +73,14 @@ pub fn print(arguments: &Schedule) -> Result<()> {
         let _ = writeln!(text, "# {index:>digits$} group {group} rows {rows:?} cols {cols:?}");
     }
     console::print(&text)
+}
+
+/// Says how a launch on this card departs from the `planned` lines, if it does.
+fn note_on_tuning(gpu: &Gpu, call: &Call<()>, planned: &str) -> Result<String> {
+    let mut checked = Checked::new(call)?;
+    gpu.winners.complete(&mut checked)?;
+    let mut tuned = call.clone();
+    tuned.options.schedule = Some(Arc::new(checked.lines.into()));
+    let changes = Lines::parse(&Itinerary::new(&tuned, &[], gpu.sms())?.lines)?.changes_from(&Lines::parse(planned)?);
+    Ok(if changes.is_empty() { changes } else { format!("# On this card, tuning has changed that to: {changes}\n\n") })
 }

@@ -30,7 +30,7 @@ impl Stream {
 /// The newest of the driver's functions that we call. cudarc panics on a missing one, so they are looked for first.
 const NEWEST_SYMBOLS: [&[u8]; 2] = [b"cuTensorMapEncodeTiled", b"cuStreamGetId"];
 
-fn failed(action: &'static str) -> impl Fn(DriverError) -> Error {
+pub fn failed(action: &'static str) -> impl Fn(DriverError) -> Error {
     move |error| {
         let text = error.error_string().map_or("unknown error".into(), |text| text.to_string_lossy());
         Error::Cuda(format!("CUDA could not {action}: {text} ({:?})", error.0))

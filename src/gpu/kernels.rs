@@ -30,6 +30,7 @@ pub struct Loaded {
 pub enum Helper {
     Repack,
     SumSlots,
+    Compare,
 }
 
 #[derive(Default)]
@@ -63,6 +64,7 @@ impl Kernels {
             let (cuda, kind, threads) = match helper {
                 Helper::Repack => (emit::repack(), "repack", emit::REPACK_THREADS),
                 Helper::SumSlots => (emit::sum_slots(), "sum_slots", 32 * emit::SUM_WARPS),
+                Helper::Compare => (include_str!("../../templates/compare.cu").to_owned(), "compare", 256),
             };
             self.load(device, &cuda, format!("grouptile_{kind}"), kind, threads, 0).map(Arc::new)
         })

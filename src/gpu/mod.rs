@@ -4,6 +4,7 @@
 //! [`Launch::run`] enqueues them. [`Gpu::run`] does all of that for tensors on the host.
 
 mod driver;
+mod events;
 mod hosted;
 mod kernels;
 mod launch;
@@ -14,6 +15,8 @@ mod parameters;
 mod prepare;
 mod scratch;
 mod totals;
+mod track;
+mod tuned;
 
 use std::sync::{Arc, LazyLock};
 
@@ -21,6 +24,8 @@ pub use driver::{Buffer, DevicePtr, Stream};
 pub use hosted::Resident;
 pub use kernels::Launched;
 pub use launch::Launch;
+pub use track::Track;
+pub(crate) use tuned::Problem;
 
 use crate::jit::Once;
 use crate::{Arch, Call, Result};
@@ -32,6 +37,7 @@ pub struct Gpu {
     device: driver::Device,
     kernels: kernels::Kernels,
     scratch: scratch::Scratch,
+    pub(crate) winners: tuned::Winners,
 }
 
 static OPEN: LazyLock<Once<usize, Arc<Gpu>>> = LazyLock::new(Once::default);
@@ -41,7 +47,13 @@ impl Gpu {
     pub fn open(ordinal: usize) -> Result<Arc<Self>> {
         OPEN.get_or_try_init(&ordinal, || {
             let device = driver::Device::open(ordinal)?;
-            Ok(Arc::new(Self { scratch: scratch::Scratch::new(&device)?, kernels: Default::default(), device }))
+            let winners = tuned::Winners::new(&device.name, device.sms, device.arch);
+            Ok(Arc::new(Self {
+                scratch: scratch::Scratch::new(&device)?,
+                kernels: Default::default(),
+                winners,
+                device,
+            }))
         })
     }
 
@@ -62,6 +74,7 @@ impl Gpu {
 
     /// Checks a call on device memory, and finds or compiles its kernels. Nothing is enqueued.
     ///
+    /// Schedule lines that the call leaves open come from [tuning](crate::tune), if a winner is remembered for it.
     /// It also reports bad offsets that an earlier kernel has met.
     pub fn prepare(self: &Arc<Self>, call: &Call<DevicePtr>) -> Result<Launch> {
         self.scratch.take_fault()?;

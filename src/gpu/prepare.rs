@@ -10,12 +10,12 @@ use super::{DevicePtr, Gpu, listed, totals};
 use crate::call::{Argument, Checked, Operands};
 use crate::emit::MAX_FOLDS;
 use crate::ir::{Across, Axes};
-use crate::plan::{Form, Plan, Shape, Variant};
+use crate::plan::{Form, Plan, Shape};
 use crate::{Along, Call, DType, Pairs, Reduce, Result, Tensor};
 
 pub fn launch(gpu: &Arc<Gpu>, call: &Call<DevicePtr>) -> Result<Launch> {
-    let checked = Checked::new(call)?;
-    let kernel = gpu.kernels.planned(&gpu.device, &call.epilogue, Variant::of(&checked, gpu.arch())?)?;
+    let mut checked = Checked::new(call)?;
+    let kernel = gpu.kernels.planned(&gpu.device, &call.epilogue, gpu.winners.complete(&mut checked)?)?;
     let (plan, outputs) = (&kernel.0, checked.named_outputs());
     let shape = Shape::new(plan, &checked, gpu.sms())?;
     let mut stager = Stager {

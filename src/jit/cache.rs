@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
 use super::folder::Folder;
+use super::shelf::Shelf;
 use super::{Compiled, Key, Nvrtc, Origin, key, parse_size, say, variable};
 use crate::error::refuse;
 use crate::{Error, Result};
@@ -50,12 +51,12 @@ impl Cache {
         }
         let absolute = |name| variable(name).filter(|path| path.is_absolute());
         let base = absolute("XDG_CACHE_HOME").or_else(|| Some(absolute("HOME")?.join(".cache")));
-        Self { folder: base.map(|base| Folder { path: base.join("grouptile"), named: false }), limit: limit() }
+        Self { folder: base.map(|base| Folder::of_kernels(base.join("grouptile"), false)), limit: limit() }
     }
 
     /// The cache in `dir`, which is trusted whoever can write to it, and is created when first needed.
     pub fn at(dir: impl Into<PathBuf>) -> Self {
-        Self { folder: Some(Folder { path: dir.into(), named: true }), limit: limit() }
+        Self { folder: Some(Folder::of_kernels(dir.into(), true)), limit: limit() }
     }
 
     /// The folder, unless there is no home to put one in.
@@ -105,9 +106,15 @@ impl Cache {
         self.folder()?.prune(max_bytes, ABANDONED)
     }
 
-    /// Removes every file that the cache made, and no other.
+    /// Removes every file that the cache made, tuned schedules included, and no other. Only kernels are counted.
     pub fn clear(&self) -> Result<Removed> {
-        self.folder()?.prune(0, Duration::ZERO)
+        let removed = self.folder()?.prune(0, Duration::ZERO)?;
+        self.shelf()?.clear().and(Ok(removed))
+    }
+
+    /// The tuned schedules. They are small and cost a search each, so pruning spares them.
+    pub(crate) fn shelf(&self) -> Result<Shelf> {
+        Ok(Shelf(self.folder()?.schedules()))
     }
 
     fn folder(&self) -> Result<&Folder> {

@@ -1,4 +1,4 @@
-//! The files in a cache folder: `KEY.kernel`, and while one is being made, `KEY.lock` and `KEY.RANDOM.tmp`.
+//! The files in a cache folder: its entries, and while one is being made, `KEY.lock` and `KEY.RANDOM.tmp`.
 
 use std::cmp::Reverse;
 use std::fs::{self, DirBuilder, File, Metadata, Permissions};
@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use rustix::fs::{Mode, OFlags, Timespec, Timestamps, UTIME_NOW};
+use rustix::io::Errno;
 
 use super::lock::Lock;
 use super::{Compiled, Key, Removed, entry};
@@ -22,6 +23,8 @@ pub(super) struct Folder {
     pub path: PathBuf,
     /// Whether the user named it. If not, only what is the user's alone is trusted.
     pub named: bool,
+    /// An entry is called `KEY.EXTENSION`.
+    extension: &'static str,
 }
 
 /// Why an entry was of no use.
@@ -54,6 +57,15 @@ pub(super) struct Listed {
 }
 
 impl Folder {
+    pub fn of_kernels(path: PathBuf, named: bool) -> Self {
+        Self { path, named, extension: "kernel" }
+    }
+
+    /// The folder of tuned schedules inside this one.
+    pub fn schedules(&self) -> Self {
+        Self { path: self.path.join("schedules"), named: self.named, extension: "schedule" }
+    }
+
     /// Refuses a folder in which someone else could have put code for us to run.
     pub fn check(&self) -> Result<()> {
         if fs::metadata(&self.path).is_ok_and(|folder| !self.trusts(&folder)) {
@@ -67,16 +79,20 @@ impl Folder {
         self.named || (file.uid() == rustix::process::geteuid().as_raw() && file.mode() & 0o022 == 0)
     }
 
-    fn entry(&self, key: Key) -> PathBuf {
-        self.path.join(format!("{key}.kernel"))
+    pub fn entry(&self, key: Key) -> PathBuf {
+        self.path.join(format!("{key}.{}", self.extension))
     }
 
     pub fn read(&self, key: Key) -> Result<Compiled, Miss> {
+        entry::decode(key, &self.read_bytes(key)?).ok_or(Miss::Damaged)
+    }
+
+    pub fn read_bytes(&self, key: Key) -> Result<Vec<u8>, Miss> {
         // Without NONBLOCK, opening a pipe of this name would hang.
         let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK;
         let mut file = match rustix::fs::open(self.entry(key), flags, Mode::empty()) {
             Ok(file) => File::from(file),
-            Err(cause) if cause.kind() == ErrorKind::NotFound => return Err(Miss::Absent),
+            Err(Errno::NOENT | Errno::NOTDIR) => return Err(Miss::Absent),
             Err(_) => return Err(Miss::Unreadable),
         };
         let metadata = file.metadata().ok().filter(Metadata::is_file).ok_or(Miss::Unreadable)?;
@@ -86,7 +102,7 @@ impl Folder {
         }
         let mut bytes = Vec::new();
         file.read_to_end(&mut bytes).map_err(|_| Miss::Unreadable)?;
-        entry::decode(key, &bytes).ok_or(Miss::Damaged)
+        Ok(bytes)
     }
 
     /// Records a use in the time of modification, since many file systems keep no time of access.
@@ -108,17 +124,21 @@ impl Folder {
         lock.map_err(|cause| Error::io("lock a file in", &self.path, cause))
     }
 
-    /// Writes an entry whole or not at all. There is no sync: the checksum catches what a power cut leaves.
     pub fn write(&self, compiled: &Compiled) -> Result<()> {
+        self.write_bytes(compiled.key, &entry::encode(compiled))
+    }
+
+    /// Writes an entry whole or not at all. There is no sync: the checksum catches what a power cut leaves.
+    pub fn write_bytes(&self, key: Key, bytes: &[u8]) -> Result<()> {
         self.create()?;
         let write = || -> io::Result<()> {
             let mut file = tempfile::Builder::new()
-                .prefix(&format!("{}.", compiled.key))
+                .prefix(&format!("{key}."))
                 .suffix(".tmp")
                 .permissions(Permissions::from_mode(if self.named { 0o666 } else { 0o644 }))
                 .tempfile_in(&self.path)?;
-            file.as_file_mut().write_all(&entry::encode(compiled))?;
-            file.persist(self.entry(compiled.key))?;
+            file.as_file_mut().write_all(bytes)?;
+            file.persist(self.entry(key))?;
             Ok(())
         };
         write().map_err(|cause| Error::io("write to", &self.path, cause))
@@ -134,7 +154,7 @@ impl Folder {
         let ours = |child: fs::DirEntry| {
             let name = child.file_name();
             let (key, is_entry) = match *name.to_str()?.split('.').collect::<Vec<_>>() {
-                [key, "kernel"] => (Key::parse(key)?, true),
+                [key, extension] if extension == self.extension => (Key::parse(key)?, true),
                 [key, "lock"] | [key, _, "tmp"] => (Key::parse(key)?, false),
                 _ => return None,
             };

@@ -27,6 +27,11 @@ impl Key {
         Self(hasher.finalize())
     }
 
+    /// The key of an entry that is no kernel.
+    pub(super) fn of(subject: &str) -> Self {
+        Self(blake3::hash(subject.as_bytes()))
+    }
+
     /// The key that prints as `text`.
     pub(super) fn parse(text: &str) -> Option<Self> {
         blake3::Hash::from_hex(text).ok().filter(|hash| hash.to_hex().as_str() == text).map(Self)

@@ -9,6 +9,7 @@ mod nvrtc;
 mod once;
 mod ptxas;
 mod search;
+mod shelf;
 mod size;
 
 use std::io::Write;
@@ -85,6 +86,6 @@ fn variable(name: &str) -> Option<PathBuf> {
 }
 
 /// Prints a line in one write, so that processes do not interleave. Unlike `eprintln!`, survives a closed stderr.
-fn say(message: &str) {
+pub(crate) fn say(message: &str) {
     let _ = std::io::stderr().write_all(format!("grouptile: {message}\n").as_bytes());
 }

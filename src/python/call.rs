@@ -33,15 +33,12 @@ unsafe fn on_host<'a>(tensor: &Tensor<DevicePtr>) -> Tensor<&'a [u8]> {
     })
 }
 
-enum Work {
-    Cpu(Call<DevicePtr>),
-    Gpu(Launch),
-}
-
 /// A checked call that waits for its outputs' memory.
 #[pyclass(frozen, module = "grouptile._native")]
 pub struct Prepared {
-    work: Work,
+    pub(super) call: Call<DevicePtr>,
+    /// There is none on the CPU.
+    launch: Option<Launch>,
     /// Each one's shape and type.
     #[pyo3(get)]
     outputs: Vec<(Vec<usize>, usize)>,
@@ -91,13 +88,14 @@ pub fn prepare(
         outputs.iter().map(|(_, output)| (output.shape.clone(), output.dtype as usize)).collect()
     };
     Ok(match device {
-        None => Prepared { outputs: describe(&call.outputs()?), workspace: 0, work: Work::Cpu(call) },
+        None => Prepared { outputs: describe(&call.outputs()?), workspace: 0, launch: None, call },
         Some(ordinal) => {
             let launch = py.detach(|| Gpu::open(ordinal)?.prepare(&call))?;
             Prepared {
                 outputs: describe(launch.outputs()),
                 workspace: launch.workspace_bytes(),
-                work: Work::Gpu(launch),
+                launch: Some(launch),
+                call,
             }
         }
     })
@@ -108,19 +106,19 @@ impl Prepared {
     /// Each kernel's name, kind, key and way to reduce.
     #[getter]
     fn kernels(&self) -> Vec<(&str, &str, String, Option<&str>)> {
-        let Work::Gpu(launch) = &self.work else { return Vec::new() };
+        let Some(launch) = &self.launch else { return Vec::new() };
         launch.kernels().map(|k| (k.name.as_str(), k.kind, k.key.to_string(), k.reduce.map(|r| r.word()))).collect()
     }
 
     fn run(&self, py: Python, outputs: Vec<u64>, workspace: u64, stream: usize) -> Result<()> {
-        py.detach(|| match &self.work {
-            Work::Gpu(launch) => {
+        py.detach(|| match &self.launch {
+            Some(launch) => {
                 let outputs: Vec<_> = outputs.into_iter().map(DevicePtr).collect();
                 // SAFETY: the memory is that of live tensors, which PyTorch's allocator reuses only in stream order.
                 unsafe { launch.run(&outputs, DevicePtr(workspace), Stream(stream)) }
             }
             // SAFETY: the memory is that of live tensors.
-            Work::Cpu(call) => unsafe { run_on_host(call, &outputs) },
+            None => unsafe { run_on_host(&self.call, &outputs) },
         })
     }
 }

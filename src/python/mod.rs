@@ -3,6 +3,7 @@
 mod call;
 mod program;
 mod shortcut;
+mod tune;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -43,6 +44,8 @@ mod _native {
     use super::program::{Program, Schedule};
     #[pymodule_export]
     use super::shortcut::Shortcut;
+    #[pymodule_export]
+    use super::tune::{problem, tune};
     #[pymodule_export]
     use super::{main, search_also};
 
