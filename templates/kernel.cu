@@ -33,6 +33,8 @@ constexpr u32 SHARED_BYTES = {{shared_bytes}};
 
 {{> ptx}}
 
+{{> arithmetic}}
+
 {{> problem}}
 
 {{> fragment}}

@@ -25,7 +25,7 @@ struct Tile { u32 group, col, row, rows; };
 DEVICE u32 start_of(const Problem& p, u32 group) {
   group = min(group, p.groups);
   if (!group) return 0;
-  return STORED && !p.ends ? p.rows : __ldg(p.ends + group - 1);
+  return STORED && !p.ends ? p.rows : __ldg(advanced(p.ends, group - 1));
 }
 
 // A negative offset reads as a large one, so this refuses it too.

@@ -20,13 +20,14 @@ struct Window { u32 first, count; };
 // The cell number `index` of `cuts` x `cols`, where cuts vary fastest inside each band.
 DEVICE Cell banded(u32 index, u32 cuts, u32 cols, u32 band) {
   band = NEST == COL_FIRST ? cuts : NEST == COL_LAST ? 1 : band;
-  u32 above = index / (band * cols) * band, inside = index - above * cols, tall = min(band, cuts - above);
-  return {above + inside % tall, inside / tall};
+  u32 above = quotient(index, band * cols) * band, inside = index - above * cols, tall = min(band, cuts - above);
+  u32 col = quotient(inside, tall);
+  return {above + inside - col * tall, col};
 }
 
 // A weight gradient's tiles cut the group's matrix, and the group's rows are the length of their products.
 DEVICE u32 extent_of(const Problem& p, u32 size) { return WGRAD ? p.k : size; }
-DEVICE u32 cuts_of(const Problem& p, u32 size) { return ceil_div(extent_of(p, size), MAX_ROWS); }
+DEVICE u32 cuts_of(const Problem& p, u32 size) { return ceil_quotient(extent_of(p, size), MAX_ROWS); }
 
 // A light group waits on memory: each of its weights is used once, or each of its gradients is a short sum.
 DEVICE bool is_light(u32 size) { return MIX && size <= MAX_ROWS; }
@@ -43,7 +44,7 @@ struct Sweep {
 DEVICE Sweep sweep_number(const Problem& p, u32 number, u32 most_cuts) {
   if constexpr (SWEEP_CUTS == ALL) return { {0, number} };
   else if constexpr (SWEEP_COLS == ALL) return { {number, 0} };
-  else if constexpr (SWEEP_CUTS == BAND) return {banded(number, ceil_div(most_cuts, p.band), p.col_tiles, 1)};
+  else if constexpr (SWEEP_CUTS == BAND) return {banded(number, ceil_quotient(most_cuts, p.band), p.col_tiles, 1)};
   else return {banded(number, most_cuts, p.col_tiles, p.band)};
 }
 
@@ -79,7 +80,7 @@ struct Job { Tile tile; u32 start, size; };
 
 struct Walk {
   u32 total, heavies, most_cuts;
-  u32 share;  // of 2^32: how much of the walk is light, until the heavy tiles run out
+  u32 share;  // of 2^16: how much of the walk is light, until the heavy tiles run out
   Queue<true> light;
   Queue<false> heavy;
 
@@ -101,19 +102,20 @@ struct Walk {
     // Some light tiles are kept for the end, where short tiles even out the finish. The division is in integers, and
     // rounds down, so that the host can do the same.
     u32 spread = lights - min(lights, KEPT_LIGHTS * walkers), mixed = spread + heavies, shift = max(16 - __clz(mixed), 0);
-    share = (spread >> shift << 16) / ((mixed >> shift) + 1) << 16;
+    share = (spread >> shift << 16) / ((mixed >> shift) + 1);
   }
 
-  // The fewest cuts, of near-equal height. Keep one copy of this arithmetic: with two, ptxas moves the divisions off
-  // the uniform datapath, and they take time from the tensor cores.
+  DEVICE u32 heavies_before(u32 index) const { return min(heavies, index - (index >> 16) * share - (u16(index) * share >> 16)); }
+
+  // The fewest cuts, of near-equal height.
   DEVICE Job job(const Problem& p, u32 index) {
-    u32 before = min(heavies, index - __umulhi(index, share)), after = min(heavies, index + 1 - __umulhi(index + 1, share));
+    u32 before = heavies_before(index), after = heavies_before(index + 1);
     Place at = !MIX ? heavy.find(p, index, most_cuts)
                : after > before ? heavy.find(p, before, most_cuts) : light.find(p, index - before, most_cuts);
     Window cuts = at.sweep.cuts(p, at.size), cols = at.sweep.cols(p);
-    u32 band = EVEN_BANDS ? ceil_div(cuts.count, ceil_div(cuts.count, p.band)) : p.band;
+    u32 band = EVEN_BANDS ? ceil_quotient(cuts.count, ceil_quotient(cuts.count, p.band)) : p.band;
     Cell cell = banded(cuts.count * cols.count - at.tiles_left, cuts.count, cols.count, band);
-    u32 extent = extent_of(p, at.size), height = ceil_div(extent, cuts_of(p, at.size) * GRAIN) * GRAIN;
+    u32 extent = extent_of(p, at.size), height = ceil_quotient(extent, cuts_of(p, at.size) * GRAIN) * GRAIN;
     u32 top = (cuts.first + cell.cut) * height, first_row = WGRAD ? 0 : at.start;
     return { {at.group, (cols.first + cell.col) * p.cluster * BLOCK_COLS, first_row + top, min(height, extent - top)}, at.start, at.size};
   }

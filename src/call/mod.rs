@@ -37,8 +37,8 @@ pub(crate) enum Operands<D> {
     Stored(Tensor<D>),
 }
 
-/// Says that row `r` of an operand is row `index[r]` of the matrix at its address, which is contiguous, with rows of
-/// a multiple of 16 bytes. The kernel trusts the `i64`s of `index`, so only the routing of `moe` may supply them.
+/// Says that row `r` of an operand is row `index[r]` of the matrix at its address, which is contiguous, under 64 GiB,
+/// and has rows of a multiple of 16 bytes. The kernel trusts the `i64`s of `index`, so only `moe` may supply them.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Gather {
     pub side: Side,

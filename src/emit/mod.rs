@@ -31,7 +31,7 @@ macro_rules! templates {
 /// A back end is a set of partials under the same names.
 fn registry(backend: &[(&str, &str)]) -> Handlebars<'static> {
     let shared = templates! {
-        "": kernel repack sum_slots base convert problem find gemm walk timeline;
+        "": kernel repack sum_slots base arithmetic convert problem find gemm walk timeline;
         "epilogue/": fragment math stream reduce program parcel;
     };
     let mut registry = Handlebars::new();

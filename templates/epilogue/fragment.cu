@@ -28,7 +28,7 @@ struct Site {
 struct Vector { const void* data; u64 along, across; float number; };
 
 template <class T> DEVICE float load(const Vector& vector, u32 along, u32 across) {
-  const T* at = static_cast<const T*>(vector.data) + along * vector.along + across * vector.across;
+  const T* at = static_cast<const T*>(vector.data) + (times(along, vector.along) + times(across, vector.across));
   if constexpr (__is_enum(T)) return unpack<T>(__ldg(reinterpret_cast<const u16*>(at)), 0);
   else return __ldg(at);
 }

@@ -6,11 +6,6 @@
 DEVICE float where(bool condition, float a, float b) { return condition ? a : b; }
 DEVICE float relu(float x) { return maximum(x, 0.0f); }
 
-DEVICE float rough_reciprocal(float x) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 DEVICE float sigmoid(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x * -1.44269504f));

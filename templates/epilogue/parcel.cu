@@ -10,8 +10,8 @@ constexpr bool UNROLLED = {{unrolled}};  // the loop over fragments
 
 using Staging = char[BUFFERS][PARCEL * UNIT_BYTES];
 
-DEVICE u32 parcels_of(const Tile& tile) { return ceil_div(ceil_div(tile.rows, FRAGMENT_ROWS) * UNITS, PARCEL); }
-DEVICE u32 buffer_of(Staging& staging, u32 parcel, u32 unit) { return address(staging[parcel % BUFFERS]) + unit % PARCEL * UNIT_BYTES; }
+DEVICE u32 parcels_of(const Tile& tile) { return u8(ceil_div(tile.rows, FRAGMENT_ROWS) * UNITS + PARCEL - 1) / u8(PARCEL); }
+DEVICE u32 buffer_of(Staging& staging, u32 buffer, u32 unit) { return address(staging[buffer]) + unit * UNIT_BYTES; }
 
 // Calls `move(unit, spot)` for each unit of the tile's parcel number `index`.
 template <class Move>
@@ -34,8 +34,8 @@ DEVICE void finish(const Arguments& arguments, const Problem& p, const Tile& til
     for (u32 unit = 0; unit < UNITS; ++unit) {
       const u32 within = (top / FRAGMENT_ROWS * UNITS + unit) % PARCEL;
       if (within == 0) berth.open_parcel();
-      epilogue.compute({p, tile, warp, top, unit}, berth.hoisted(), buffer_of(berth.staging, berth.parcels, within){{#if product}}, fragment + unit{{/if}});
-      if (within == PARCEL - 1 || (unit == UNITS - 1 && top + FRAGMENT_ROWS >= tile.rows)) berth.close_parcel(), ++berth.parcels;
+      epilogue.compute({p, tile, warp, top, unit}, berth.hoisted(), buffer_of(berth.staging, berth.buffer(), within){{#if product}}, fragment + unit{{/if}});
+      if (within == PARCEL - 1 || (unit == UNITS - 1 && top + FRAGMENT_ROWS >= tile.rows)) berth.close_parcel();
     }
     const u32 bottom = top + FRAGMENT_ROWS;
     epilogue.end_fragment(arguments, {p, tile, warp, top}, bottom % SUBTILE == 0 || bottom >= tile.rows);

@@ -22,9 +22,10 @@ struct Amax {
   }
 };
 
-template <class Op> DEVICE void deposit(float* to, u64 slot, u64 element, float value) {
-  if constexpr (SLOTS) to[slot] = value;
-  else Op::atomically(to + element, value);
+// Slots and results are both lines of `width`.
+template <class Op> DEVICE void deposit(float* to, u32 width, u32 slot_line, u32 result_line, u32 at, float value) {
+  if constexpr (SLOTS) *advanced(to + times(slot_line, width), at) = value;
+  else Op::atomically(advanced(to + times(result_line, width), at), value);
 }
 
 // Combines across the two lanes that differ in `bit`.
@@ -36,8 +37,8 @@ template <class Op> DEVICE float meet(float first, float second, u32 bit) {
 }
 
 // The group that starts at row s has its slots from s / SUBTILE + group on, so no two groups share one.
-DEVICE u64 row_slot(const Site& site) { return site.tile.row / SUBTILE + site.top / SUBTILE + site.tile.group; }
-DEVICE u64 col_set(const Site& site) { return site.tile.col / TILE_COLS * 4 + site.warp; }
+DEVICE u32 row_slot(const Site& site) { return site.tile.row / SUBTILE + site.top / SUBTILE + site.tile.group; }
+DEVICE u32 col_set(const Site& site) { return site.tile.col / TILE_COLS * 4 + site.warp; }
 
 // The lane's number, read afresh. Addresses made from it cannot be lifted out of the loop, where they would hold
 // registers that the accumulators need.
@@ -72,7 +73,7 @@ struct OntoRow : Partials<Op, 4> {
     float total = meet<Op>(meet<Op>(meet<Op>(held[0], held[2], 16), meet<Op>(held[1], held[3], 16), 8), 4);
     u32 lane = lane_id(), below = site.top + lane / 16 * 8 + lane % 4 * 2 + lane / 8 % 2, row = site.tile.row + below;
     bool counts = !(lane & 4) && below < site.tile.rows && site.tile.col < site.p.cols;
-    if (counts) deposit<Op>(to, col_set(site) * site.p.rows + row, row, total);
+    if (counts) deposit<Op>(to, site.p.rows, col_set(site), 0, row, total);
     this->reset();
   }
 };
@@ -89,8 +90,8 @@ struct OntoCol : Partials<Op, 2 * UNITS> {
     if constexpr (UNITS == 2) total = meet<Op>(total, meet<Op>(held[2], held[3], 1), 2);
     else total = meet<Op>(total, 2);
     u32 lane = fresh_lane(), unit = lane / 2 % 2, col = site.tile.col + unit * UNIT_COLS + site.octet(lane % 2) * 8 + lane / 4;
-    u64 width = HALVES * site.p.cols, at = HALVES == 1 ? col : position(site.p.cols, col, HALF);
-    if (unit < UNITS && col < site.p.cols) deposit<Op>(to, row_slot(site) * width + at, BY_GROUP * site.tile.group * width + at, total);
+    u32 width = HALVES * site.p.cols, at = HALVES == 1 ? col : position(site.p.cols, col, HALF);
+    if (unit < UNITS && col < site.p.cols) deposit<Op>(to, width, row_slot(site), BY_GROUP * site.tile.group, at, total);
     this->reset();
   }
 };
@@ -106,7 +107,7 @@ struct OntoWhole : Partials<Op, 1> {
 #pragma unroll
     for (u32 bit = 1; bit < 32; bit *= 2) total = meet<Op>(total, bit);
     if (lane_id() == 0 && site.tile.col < site.p.cols)
-      deposit<Op>(to, row_slot(site) * site.p.col_sets + col_set(site), BY_GROUP * site.tile.group, total);
+      deposit<Op>(to, SLOTS ? site.p.col_sets : 1, row_slot(site), BY_GROUP * site.tile.group, SLOTS * col_set(site), total);
     this->reset();
   }
 };

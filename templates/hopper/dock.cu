@@ -15,46 +15,55 @@ struct Dock {
   }
 };
 
+// A parcel's buffer, and how often that has been used before.
+struct Turn {
+  u32 buffer = 0, round = 0;
+  DEVICE void advance() {
+    if (++buffer == BUFFERS) buffer = 0, ++round;
+  }
+};
+
 // One side's place at a dock. Both sides count parcels and tiles from the kernel's start.
 struct Berth {
   Dock& dock;
   Staging& staging;
-  u32 parcels = 0, tiles = 0;
+  Turn turn;
+  u32 tiles = 0;
 
   // The consumer's side.
   DEVICE const Hoisted& hoisted() const { return dock.hoisted; }
+  DEVICE u32 buffer() const { return turn.buffer; }
   DEVICE void open_tile() {
     if constexpr (HOISTS) wait(dock.primed, tiles++);
   }
-  DEVICE void open_parcel() { wait(dock.ready[parcels % BUFFERS], parcels / BUFFERS); }
+  DEVICE void open_parcel() { wait(dock.ready[turn.buffer], turn.round); }
   DEVICE void close_parcel() {
     show_to_copy_engine(), __syncwarp();
-    if (lane_id() == 0) arrive(dock.done[parcels % BUFFERS]);
+    if (lane_id() == 0) arrive(dock.done[turn.buffer]);
+    turn.advance();
   }
 
   // The ferry's side: all of its work for one tile.
   DEVICE void carry(const Arguments& arguments, const Problem& p, const Tile& tile) {
     const u32 count = parcels_of(tile);
-    auto offer = [&](u32 index) {
-      Barrier& ready = dock.ready[(parcels + index) % BUFFERS];
-      arrive_expecting(ready, PARCEL * FETCHED_BYTES);
-      for_units(p, tile, index, [&](u32 unit, Spot spot) { Epilogue::fetch(arguments, buffer_of(staging, parcels + index, unit), spot, ready); });
+    auto offer = [&](u32 index, u32 buffer) {
+      arrive_expecting(dock.ready[buffer], PARCEL * FETCHED_BYTES);
+      for_units(p, tile, index, [&](u32 unit, Spot spot) { Epilogue::fetch(arguments, buffer_of(staging, buffer, unit), spot, dock.ready[buffer]); });
     };
+    Turn ahead = turn;
 #pragma unroll 1
-    for (u32 index = 0; index < min(count, BUFFERS); ++index)
-      if (elect()) offer(index);
+    for (u32 index = 0; index < min(count, BUFFERS); ++index, ahead.advance())
+      if (elect()) offer(index, ahead.buffer);
     if constexpr (HOISTS) hoist(arguments, p, tile, dock.hoisted), arrive(dock.primed);
 #pragma unroll 1
-    for (u32 index = 0; index < count; ++index) {
-      const u32 parcel = parcels + index;
-      wait(dock.done[parcel % BUFFERS], parcel / BUFFERS);
+    for (u32 index = 0; index < count; ++index, turn.advance()) {
+      wait(dock.done[turn.buffer], turn.round);
       __syncwarp();  // no lane may still be waiting for this round when the buffer's next one begins
       if (elect()) {
-        for_units(p, tile, index, [&](u32 unit, Spot spot) { Epilogue::ship(arguments, buffer_of(staging, parcel, unit), spot); });
+        for_units(p, tile, index, [&](u32 unit, Spot spot) { Epilogue::ship(arguments, buffer_of(staging, turn.buffer, unit), spot); });
         commit_stores(), wait_for_stores();
-        if (index + BUFFERS < count) offer(index + BUFFERS);
+        if (index + BUFFERS < count) offer(index + BUFFERS, turn.buffer);
       }
     }
-    parcels += count;
   }
 };

@@ -3,7 +3,7 @@
 // The copy engine takes no list of rows, so the producer's threads copy them. A *crew* of eight threads takes every
 // sixteenth line of 128 bytes. Each member looks up some of the crew's rows, and tells the others.
 
-DEVICE void copy_or_clear(bool wanted, u32 to, const char* from, bool clear) {
+DEVICE void copy_or_clear(bool wanted, u32 to, const uint4* from, bool clear) {
   asm volatile("{ .reg .pred p, q; setp.ne.u32 p, %2, 0; setp.ne.u32 q, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, q; }"
                ::"r"(to), "l"(from), "r"(u32(wanted)), "r"(u32(clear)) : "memory");
 }
@@ -27,8 +27,9 @@ DEVICE u32 crew() { return threadIdx.x / 8 % CREWS; }
 DEVICE u32 member() { return threadIdx.x % 8; }
 DEVICE u32 own_chunk() { return crew() * 128 + (member() ^ crew() % 8) * 16; }
 DEVICE u32 told_by(u32 teller, u32 source) { return __shfl_sync(ALL_LANES, source, teller, 8); }
+// The row's first chunk.
 DEVICE u32 look_up(const Gathered& operand, u32 row, u32 end, u32 otherwise) {
-  return row < end ? u32(__ldg(operand.index + row)) : otherwise;
+  return row < end ? u32(__ldg(advanced(operand.index, row))) * operand.pitch : otherwise;
 }
 
 {{#if (eq wgrad true)}}
@@ -50,10 +51,10 @@ struct Gather {
     for (u32 line = 0; line < LINES; ++line) {
       if (line == LINES / 2 && own.count < DEPTH) break;
       const u32 source = told_by(step % 8, sources[line]);
-      const char* from = operand.data + u64(source) * operand.pitch + 2 * col;
+      const uint4* from = advanced(operand.chunks, source + col / 8);
 #pragma unroll
       for (u32 atom = 0; atom < ATOMS; ++atom)
-        copy_or_clear(col + atom * ATOM < end, to + atom * ATOM_BYTES + line * CREWS * 128, from + atom * 128, source == NO_ROW);
+        copy_or_clear(col + atom * ATOM < end, to + atom * ATOM_BYTES + line * CREWS * 128, from + atom * 8, source == NO_ROW);
     }
   }
 };
@@ -74,7 +75,7 @@ struct Gather {
 #pragma unroll
     for (u32 line = 0; line < LINES; ++line) {
       if (line % 3 == 0 && line * CREWS >= own.count) break;
-      const char* from = operand.data + u64(told_by(line % 8, sources[line / 8])) * operand.pitch + 2 * col;
+      const uint4* from = advanced(operand.chunks, told_by(line % 8, sources[line / 8]) + col / 8);
       copy_or_clear(i32(line * CREWS) < i32(own.count - crew()), to + line * CREWS * 128, from, col >= p.k);
     }
   }

@@ -8,7 +8,7 @@ constexpr u32 ATOM = {{atom}}, ATOM_BYTES = ATOM * DEPTH * 2;
 
 // One of the two may be gathered, and then the copy engine leaves it out.
 constexpr bool GATHERS_PANELS = {{gathers_panels}}, GATHERS_ROWS = {{gathers_rows}}, GATHERS = GATHERS_PANELS || GATHERS_ROWS;
-struct Gathered { const char* data; const i64* index; u32 pitch; };
+struct Gathered { const uint4* chunks; const i64* index; u32 pitch; };  // the source, counted in chunks of 16 bytes
 
 // A box has a fixed size, so there is a map for each count of slices, or for each count of halves and each height.
 struct Operands {

@@ -11,10 +11,11 @@ struct Berth {
   u32 parcels = 0;
 
   DEVICE const Hoisted& hoisted() const { return tables; }
+  DEVICE u32 buffer() const { return parcels % BUFFERS; }
   DEVICE void fetch(u32 index) {
     Barrier none;
     if (index < parcels_of(tile))
-      for_units(p, tile, index, [&](u32 unit, Spot spot) { Epilogue::fetch(arguments, buffer_of(staging, index, unit), spot, none); });
+      for_units(p, tile, index, [&](u32 unit, Spot spot) { Epilogue::fetch(arguments, buffer_of(staging, index % BUFFERS, unit), spot, none); });
     commit_copies();
   }
   DEVICE void open_tile() {
@@ -24,7 +25,7 @@ struct Berth {
   DEVICE void open_parcel() { wait_for_copies<BUFFERS - 1>(), __syncthreads(); }
   DEVICE void close_parcel() {
     __syncthreads();
-    for_units(p, tile, parcels, [&](u32 unit, Spot spot) { Epilogue::ship(arguments, buffer_of(staging, parcels, unit), spot); });
-    fetch(parcels + BUFFERS);
+    for_units(p, tile, parcels, [&](u32 unit, Spot spot) { Epilogue::ship(arguments, buffer_of(staging, buffer(), unit), spot); });
+    fetch(parcels++ + BUFFERS);
   }
 };
