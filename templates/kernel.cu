@@ -14,7 +14,7 @@
 //   two consumer warpgroups a block multiply, and compute the epilogue;
 //   one ferry warp a consumer brings the epilogue's inputs and takes its outputs away.
 {{#if (eq gathers true)}}
-// Here the producer is a whole warpgroup, which gathers an operand's rows, and one more warp relays them.
+// One more warpgroup a block gathers an operand's rows.
 {{/if}}
 {{/if}}
 

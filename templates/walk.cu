@@ -102,7 +102,7 @@ struct Walk {
     // Some light tiles are kept for the end, where short tiles even out the finish. The division is in integers, and
     // rounds down, so that the host can do the same.
     u32 spread = lights - min(lights, KEPT_LIGHTS * walkers), mixed = spread + heavies, shift = max(16 - __clz(mixed), 0);
-    share = (spread >> shift << 16) / ((mixed >> shift) + 1);
+    share = quotient(spread >> shift << 16, (mixed >> shift) + 1);
   }
 
   DEVICE u32 heavies_before(u32 index) const { return min(heavies, index - (index >> 16) * share - (u16(index) * share >> 16)); }

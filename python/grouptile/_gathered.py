@@ -15,9 +15,9 @@ class Gathered:
         self.shape, self.dtype = (index.shape[0], source.shape[1]), source.dtype
 
     def suits_kernel(self) -> bool:
-        """Whether its rows can be copied 16 bytes at a time, and those pieces counted in 32 bits."""
+        """Whether its rows can be copied 16 bytes at a time, and its bytes counted in 31 bits."""
         is_whole = self.dtype.itemsize == 2 and self.shape[1] % 8 == 0
-        return self.source.is_cuda and is_whole and 0 < self.source.numel() < 2**35
+        return self.source.is_cuda and is_whole and 0 < self.source.numel() < 10**9
 
     def packed(self) -> Tensor:
         """The source, contiguous and aligned."""

@@ -37,7 +37,7 @@ pub(crate) enum Operands<D> {
     Stored(Tensor<D>),
 }
 
-/// Says that row `r` of an operand is row `index[r]` of the matrix at its address, which is contiguous, under 64 GiB,
+/// Says that row `r` of an operand is row `index[r]` of the matrix at its address, which is contiguous, under 2 GB,
 /// and has rows of a multiple of 16 bytes. The kernel trusts the `i64`s of `index`, so only `moe` may supply them.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Gather {

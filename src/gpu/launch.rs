@@ -208,7 +208,7 @@ impl Run<'_> {
                 operands
                     .pointer(self.resolve(source.address))
                     .pointer(index)
-                    .words(&[source.col.extent * source.dtype.size() / ALIGNMENT]);
+                    .words(&[source.col.extent * source.dtype.size()]);
             }
             parameters.push(operands);
         }

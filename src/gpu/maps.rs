@@ -32,16 +32,16 @@ pub enum Role {
 impl Role {
     /// The maps of a GEMM's panels, and those of its rows. The copy engine needs one for each size of box.
     pub fn of_operands(plan: &Plan, step: u32, cluster: u32) -> [Vec<Self>; 2] {
-        let (slices, heights) = ((16..=DEPTH).step_by(16), (step..=plan.walk.max_rows).step_by(step as usize));
+        let heights = (step..=plan.walk.max_rows).step_by(step as usize);
         let panels = match plan.variant.form {
             Form::Rows { transposed: true } => vec![Self::TransposedPanel(plan.atom())],
             Form::Rows { .. } if plan.tile_cols() < PANEL => vec![Self::Panel(PANEL)],
             Form::Rows { .. } => vec![Self::Panel(PANEL), Self::Panel(PANEL / 2)],
-            _ => slices.clone().map(Self::Summed).collect(),
+            _ => vec![Self::Summed(DEPTH)],
         };
         let rows = match plan.variant.form {
             Form::Rows { .. } => heights.map(|height| Self::Rows(height / cluster)).collect(),
-            _ => slices.map(|rows| Self::Summed(rows / cluster)).collect(),
+            _ => vec![Self::Summed(DEPTH / cluster)],
         };
         let count = if plan.variant.backend == Backend::Hopper { usize::MAX } else { 1 };
         [panels, rows].map(|roles| roles.into_iter().take(count).collect())

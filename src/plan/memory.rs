@@ -55,7 +55,7 @@ impl Demand<'_> {
         let (least, most) =
             if let Stages::Exactly(count) = self.stages { (count.max(3), count) } else { (3, MOST_STAGES) };
         let (stage, buffers) = (self.stage(), 2 * self.dock.bytes());
-        let tables = 2 * self.hoisted() + TICKETS * (32 + 8) + MOST_STAGES * 24 + 8;
+        let tables = 2 * self.hoisted() + TICKETS * (32 + 8) + MOST_STAGES * 32 + 8;
         let ring_bytes = limit.saturating_sub(buffers + tables) / KIB * KIB;
         if ring_bytes < least * stage {
             let sum = least * stage + buffers + tables;

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use super::{Form, Plan, cost};
+use super::{Form, Plan, Side, cost};
 use crate::Result;
 use crate::call::{Checked, Sizes};
 use crate::error::refuse;
@@ -53,10 +53,12 @@ impl Shape {
         let (sizes, is_wgrad) = (checked.sizes, plan.variant.form == Form::Wgrad);
         let (panels, resident) = plan.ring.as_ref().map_or((1, 1), |ring| (ring.panels, ring.memory.resident));
         let (tile_cols, max_rows) = (plan.tile_cols() as usize, plan.walk.max_rows as usize);
-        // Only the copy engine can load rows for two blocks at once.
-        let shares = plan.ring.is_some() && plan.variant.backend == Backend::Hopper;
         let across = sizes.cols.div_ceil(tile_cols * panels as usize);
-        let cluster = if shares { checked.lines.cluster.unwrap_or(cost::cluster(across)) } else { 1 };
+        let cluster = match (plan.ring.is_some() && plan.variant.backend == Backend::Hopper, plan.variant.gathers) {
+            (false, _) => 1,
+            (true, Some(Side::Rows)) => 2, // each block gathers half
+            (true, _) => checked.lines.cluster.unwrap_or(cost::cluster(across)),
+        };
         let (cluster_cols, col_tiles) = (tile_cols * (cluster * panels) as usize, across.div_ceil(cluster as usize));
 
         let spare = checked.lines.spare.filter(|_| plan.ring.is_some()).unwrap_or(0);

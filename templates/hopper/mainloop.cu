@@ -68,10 +68,13 @@ DEVICE void multiply(Accumulators& acc, const Problem& p, const Ticket& t, u32 c
 #pragma unroll 1
   for (u32 step = 0; step < steps; ++step, ++stage, head += bytes) {
     if (head + bytes > RING_BYTES) head = 0;
+    // Groups are short beside k, so a weight gradient leaves out the slices of its last stage that are all zeros.
+    const u32 slices = min(max(ceil_div(t.depth(p) - step * DEPTH, 16), 1), 4);
     const u64 panel = Panel::at(SHARED.ring + head + consumer % PANELS * PANEL_BYTES);
     const u64 rows = Rows::at(SHARED.ring + head + PANELS * PANEL_BYTES);
     wait(SHARED.full[stage % STAGES], stage / STAGES);
-    multiply_stage(acc, !halves ? 0 : WGRAD ? 4 * shape + t.slices(p, step) : shape + 1, panel, rows, step);
+    if (GATHERS_PANELS) show_to_copy_engine();  // whose view the tensor cores share
+    multiply_stage(acc, !halves ? 0 : WGRAD ? 4 * shape + slices : shape + 1, panel, rows, step);
     await_earlier_stages();
     if (step) release(p, stage - 1);
   }

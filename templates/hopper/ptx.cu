@@ -35,17 +35,12 @@ struct Coordinates { u32 a, b, c, d, e; };
 constexpr u32 CLIP = 1 << 30;
 DEVICE Coordinates clipped(u32 col, u32 plane, u32 row, u32 end) { return {col, CLIP - (end - row), plane, end, CLIP}; }
 
-// How long L2 should keep what a copy reads.
-DEVICE u64 policy(bool is_read_once) {
-  u64 brief, usual;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0; createpolicy.fractional.L2::evict_normal.b64 %1;" : "=l"(brief), "=l"(usual));
-  return is_read_once ? brief : usual;
-}
+// How long L2 keeps what a copy reads. The usual way has no `createpolicy`: `evict_normal` is another, and slower.
+enum Keep : u64 { AS_USUAL = 0x1000000000000000, BRIEFLY = 0x12f0000000000000 };
 
-DEVICE void copy_to_shared(u32 to, const TensorMap& map, Coordinates at, Barrier& barrier, bool is_read_once = true) {
+DEVICE void copy_to_shared(u32 to, const TensorMap& map, Coordinates at, Barrier& barrier, Keep keep = BRIEFLY) {
   asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%3,%4,%5,%6,%7}], [%2], %8;"
-               ::"r"(to), "l"(&map), "r"(address(&barrier)), "r"(at.a), "r"(at.b), "r"(at.c), "r"(at.d), "r"(at.e),
-                 "l"(policy(is_read_once)) : "memory");
+               ::"r"(to), "l"(&map), "r"(address(&barrier)), "r"(at.a), "r"(at.b), "r"(at.c), "r"(at.d), "r"(at.e), "l"(u64(keep)) : "memory");
 }
 DEVICE void copy_to_global(u32 from, const TensorMap& map, Coordinates at) {
   asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2,%3,%4,%5,%6}], [%0];"

@@ -18,8 +18,6 @@ struct alignas(16) Ticket {
   DEVICE u32 depth(const Problem& p) const { return WGRAD ? size : p.k; }
   // An empty product still takes one stage, of zeros.
   DEVICE u32 steps(const Problem& p) const { return ceil_div(max(depth(p), 1), DEPTH); }
-  // Groups are short beside k, so a weight gradient leaves out the slices of 16 that lie wholly past the group's end.
-  DEVICE u32 slices(const Problem& p, u32 step) const { return WGRAD ? min(max(ceil_div(size - step * DEPTH, 16), 1), 4) : 4; }
   // The share of one panel of one block. It may lie wholly past the last column.
   DEVICE Tile part(u32 rank, u32 panel) const {
     return {tile.group, tile.col + (rank * PANELS + panel) * TILE_COLS, tile.row, tile.rows};
@@ -39,7 +37,7 @@ struct Shared {
   Ticket tickets[TICKETS];
   Barrier full[STAGES], empty[STAGES], posted[TICKETS], wanted;
 {{#if (eq gathers true)}}
-  Barrier gathered[STAGES];
+  Barrier vacant[STAGES], gathered[STAGES];
 {{/if}}
   Dock docks[2];
 };

@@ -3,11 +3,11 @@
 constexpr u32 LEAD = 6;  // the next tile is drawn this many stages before it is needed
 
 DEVICE void schedule(const Arguments& arguments, const Problem& p) {
-  const u32 clusters = gridDim.x / p.cluster;
+  const u32 clusters = gridDim.x >> p.cluster - 1;
   Walk walk(p, clusters);
   cluster_wait();  // every block's barriers exist
   u32 turn = 0, stage = 0, head = 0;
-  for (u32 index = blockIdx.x / p.cluster; index < walk.total; ++turn) {
+  for (u32 index = blockIdx.x >> p.cluster - 1; index < walk.total; ++turn) {
     Job job = walk.job(p, index);
     Ticket t{job.tile, job.start, job.size, stage, head};
     post(p, turn, t);
@@ -23,20 +23,17 @@ DEVICE void schedule(const Arguments& arguments, const Problem& p) {
   for (u32 last = turn; last < turn + TURNS; ++last) post(p, last, {});
 }
 
-// One warp, or if rows are gathered a warpgroup, of which the first warp `leads`.
-DEVICE void produce(const Operands& operands, const Problem& p, u32 rank, bool leads) {
+DEVICE void produce(const Operands& operands, const Problem& p, u32 rank) {
   u32 stage = 0, retired = 0, room = RING_BYTES, head = 0;
   u64 held = 0;  // the KiB that each stage in flight will give back: a byte each, the newest lowest
   for (u32 turn = 0;; ++turn) {
     const Ticket t = take(turn);
     if (!t.tile.rows) return admit_next_kernel();
     const u32 bytes = stage_bytes(t.height()), steps = t.steps(p);
-{{#if (eq gathers true)}}
-    Gather gather;
-{{/if}}
+    const bool whole = is_whole(p, t, rank);
 #pragma unroll 1
     for (u32 step = 0; step < steps; ++step, ++stage, head += bytes) {
-      if (step == max(steps, LEAD) - LEAD && rank == 0 && leads && elect()) arrive(SHARED.wanted);
+      if (step == max(steps, LEAD) - LEAD && rank == 0 && elect()) arrive(SHARED.wanted);
       u32 need = bytes;
       if (head + bytes > RING_BYTES) need += RING_BYTES - head, head = 0;
       for (; room < need || stage - retired == STAGES; ++retired) {
@@ -44,12 +41,13 @@ DEVICE void produce(const Operands& operands, const Problem& p, u32 rank, bool l
         wait(SHARED.empty[retired % STAGES], retired / STAGES);
       }
       room -= need, held = held << 8 | need >> 10;
-      const u32 to = address(SHARED.ring + head);
-      if (leads && elect()) load_stage(operands, p, t, rank, step, to, SHARED.full[stage % STAGES]);
+      if (!elect()) continue;
 {{#if (eq gathers true)}}
-      gather.load(operands.gathered, p, t, rank, step, to);
-      arrive_once_copied(SHARED.gathered[stage % STAGES]);
+      arrive(SHARED.vacant[stage % STAGES]);
 {{/if}}
+      const Loader loader{operands, p, t, rank, step * DEPTH, SHARED.full[stage % STAGES]};
+      if (whole) loader.load<true>(address(SHARED.ring + head));
+      else loader.load<false>(address(SHARED.ring + head));
     }
   }
 }
@@ -87,9 +85,9 @@ extern "C" __global__ __launch_bounds__({{threads}}, 1)
 void {{entry}}(const __grid_constant__ Arguments arguments, const __grid_constant__ Problem p,
     const __grid_constant__ Operands operands) {
   const u32 thread = threadIdx.x, warp = uniform(thread / 32), rank = blockIdx.x & p.cluster - 1;
-  if (thread < STAGES) init(SHARED.full[thread], 1 + GATHERS), init(SHARED.empty[thread], 4 * PANELS * p.cluster);
+  if (thread < STAGES) init(SHARED.full[thread], 1 + GATHERS_ROWS + GATHERS_PANELS * GATHERERS), init(SHARED.empty[thread], 4 * PANELS * p.cluster);
 {{#if (eq gathers true)}}
-  if (thread < STAGES) init(SHARED.gathered[thread], 128);
+  if (thread < STAGES) init(SHARED.vacant[thread], 1), init(SHARED.gathered[thread], GATHERERS);
 {{/if}}
   if (thread < TICKETS) init(SHARED.posted[thread], 1);
   if (thread == 0) init(SHARED.wanted, 1);
@@ -106,11 +104,12 @@ void {{entry}}(const __grid_constant__ Arguments arguments, const __grid_constan
 {{#if (eq gathers true)}}
   } else if (warp >= 12) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 {{registers.gatherer}};");
-    produce(operands, p, rank, warp == 12);
+    if (warp < 12 + GATHERERS / 32) gather(operands.gathered, p, rank);
+    else relay(p, rank);
 {{/if}}
   } else {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 {{registers.helper}};");
-    if (warp == 8) {{#if (eq gathers true)}}relay(p, rank){{else}}produce(operands, p, rank, true){{/if}};
+    if (warp == 8) produce(operands, p, rank);
     if (schedules) schedule(arguments, p);
     if (warp >= 10) ferry(arguments, p, rank, warp - 10);
   }
