@@ -41,7 +41,7 @@ impl Demand<'_> {
         }
     }
 
-    fn stage(&self) -> u32 {
+    pub fn stage(&self) -> u32 {
         128 * (self.panels * PANEL + if self.is_wgrad { self.rows.next_multiple_of(64) } else { self.rows })
     }
 

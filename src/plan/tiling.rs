@@ -2,7 +2,7 @@
 
 use super::hoist::Hoisted;
 use super::memory::{Demand, Memory};
-use super::{Arch, Dock, FRAGMENT_ROWS, Form, KIB, Onto, PANEL, SUBTILE, Stream, Total, Variant, Walk};
+use super::{Arch, Dock, FRAGMENT_ROWS, Form, KIB, Onto, PANEL, SUBTILE, Side, Stream, Total, Variant, Walk};
 use crate::Result;
 use crate::error::refuse;
 use crate::ir::Formula;
@@ -137,9 +137,12 @@ fn stored(limit: u32, needs: &Needs, mut dock: Dock) -> Result<Tiling> {
 fn gemm(variant: &Variant, needs: &Needs, mut dock: Dock, tallest: u32) -> Result<Tiling> {
     let (lines, is_wgrad) = (&variant.lines, variant.form == Form::Wgrad);
     let (is_hopper, stages) = (variant.backend == Backend::Hopper, lines.stages.unwrap_or(Stages::Auto));
-    // Without room for two blocks on a multiprocessor, one block takes two panels.
     let asked = panels(lines)?;
-    let mut panels = asked.unwrap_or(if is_hopper || variant.arch.shared_bytes(2) > 80 * KIB { 1 } else { 2 });
+    // Without room for two blocks on a multiprocessor, one block takes two panels.
+    let is_cramped = !is_hopper && variant.arch.shared_bytes(2) <= 80 * KIB;
+    // Gathered rows cross between a cluster's blocks too slowly for one panel, so by default they serve two.
+    let widens = asked.is_none() && variant.gathers == Some(Side::Rows);
+    let mut panels = asked.unwrap_or(if is_cramped || widens { 2 } else { 1 });
     // A taller tile would spill this epilogue's registers.
     let tallest = match (is_hopper, variant.arch) {
         (true, _) => tallest,
@@ -154,7 +157,10 @@ fn gemm(variant: &Variant, needs: &Needs, mut dock: Dock, tallest: u32) -> Resul
         if is_hopper && is_wgrad && rows > 64 {
             rows -= rows % 64;
         }
-        match (Demand { needs, dock: &dock, rows, panels, is_wgrad, stages }).fit(variant.backend, variant.arch) {
+        let demand = Demand { needs, dock: &dock, rows, panels, is_wgrad, stages };
+        match demand.fit(variant.backend, variant.arch) {
+            // A fourth stage is worth more than a taller tile.
+            Ok(memory) if widens && rows > 128 && memory.ring_bytes < 4 * demand.stage() => rows -= needs.grain,
             Ok(memory) => break memory,
             Err(_) if lines.buffers.is_none() && dock.buffers > 2 => dock.buffers -= 1,
             Err(_) if asked.is_none() && panels > 1 => panels = 1,
