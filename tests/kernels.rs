@@ -104,6 +104,16 @@ fn the_portable_cuda_is_fast_on_every_card() {
     assert_fast(&["sm_86", "sm_89", "sm_100", "sm_120"].map(kernels).concat());
 }
 
+/// Its tiles are tallest there, and a spill in its mainloop costs a quarter of its speed.
+#[test]
+fn the_portable_cuda_is_fast_on_hopper() {
+    let kernels = ["fc1", "fc2", "dact", "dx", "dw1"].map(|kernel| {
+        let cuda = printed(&["emit", "swiglu", "--kernel", kernel, "--arch", HOPPER, "--schedule", "backend portable"]);
+        (kernel.to_owned(), cuda)
+    });
+    assert_fast(&kernels);
+}
+
 #[test]
 fn every_built_in_is_fast() {
     let kernels = Epilogue::built_in().into_iter().flat_map(|epilogue| {

@@ -77,12 +77,7 @@ pub fn choose(
     let registers = partials.chain(staged).sum::<u32>() + tables as u32 + temporaries;
     let is_light = totals.is_empty() && 8 * units * hoisted.element_cost <= UNROLL_LIMIT && registers <= 28;
 
-    let mut dock = Dock {
-        streams,
-        buffers: 0,
-        parcel: units,
-        unrolled: is_light && variant.form != Form::Stored && variant.backend == Backend::Hopper,
-    };
+    let mut dock = Dock { streams, buffers: 0, parcel: units, unrolled: is_light && variant.form != Form::Stored };
     if dock.buffer_bytes() > 8 * KIB {
         dock.parcel = 1;
     }
@@ -131,6 +126,8 @@ fn gemm(variant: &Variant, needs: &Needs, mut dock: Dock, tallest: u32) -> Resul
     // A taller tile would spill this epilogue's registers.
     let tallest = match (is_hopper, variant.arch) {
         (true, _) => tallest,
+        // At this height two blocks have room for only two stages each, so it is not for those who name their stages.
+        (false, Arch::Sm90) if tallest == TALLEST && stages == Stages::Auto => TALLEST,
         // The portable mainloop holds its operands in registers too, and ptxas needs more for them on the other cards.
         (false, Arch::Sm90) => (tallest - SUBTILE).max(64),
         (false, _) if tallest == TALLEST => 128,

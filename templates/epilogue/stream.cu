@@ -83,8 +83,17 @@ struct Stream {
 #pragma unroll
       for (u32 half = 0; half < HALVES; ++half) {
         const float* v = values[half];
+{{#if (eq hopper true)}}
         store_transposed(buffer + matrix_row(site, half),
                          {pack<T>(v[0], v[1]), pack<T>(v[2], v[3]), pack<T>(v[4], v[5]), pack<T>(v[6], v[7])});
+{{else}}
+        __syncwarp();  // other lanes have read the inputs that lay here
+#pragma unroll
+        for (u32 i = 0; i < 4; ++i) {
+          const u32 at = offset(lane_id() / 4, site.octet(i % 2) * 8 + lane_id() % 4 * 2, half) + i / 2 * 8 * 128;
+          store_word(buffer + at, transposed(pack<T>(v[2 * i], v[2 * i + 1])));
+        }
+{{/if}}
       }
     }
   }

@@ -1,6 +1,9 @@
 // ---- The berth: a warpgroup moves its own parcels, for one tile ----
 //
-// A thread ships and refills the same 16 bytes of each part, so only the arithmetic in between needs barriers.
+// A thread ships and refills the same 16 bytes of each part, so one barrier a parcel is enough: after it, the
+// parcel's outputs are written and the next one's inputs have come.
+
+constexpr u32 FETCHED_BYTES = {{fetched_bytes}};  // of a unit
 
 struct Berth {
   const Arguments& arguments;
@@ -12,18 +15,24 @@ struct Berth {
 
   DEVICE const Hoisted& hoisted() const { return tables; }
   DEVICE void fetch(u32 index) {
+    if (!FETCHED_BYTES) return;
     Barrier none;
     if (index < parcels_of(tile))
       for_units(p, tile, index, [&](u32 unit, Spot spot) { Epilogue::fetch(arguments, buffer_of(staging, index, unit), spot, none); });
     commit_copies();
   }
+  template <int PENDING> DEVICE void sync() {
+    if (FETCHED_BYTES) wait_for_copies<PENDING>();
+    __syncthreads();
+  }
   DEVICE void open_tile() {
 #pragma unroll 1
     for (u32 index = 0; index < BUFFERS; ++index) fetch(index);
+    sync<BUFFERS - 1>();
   }
-  DEVICE void open_parcel() { wait_for_copies<BUFFERS - 1>(), __syncthreads(); }
+  DEVICE void open_parcel() {}
   DEVICE void close_parcel() {
-    __syncthreads();
+    sync<BUFFERS - 2>();
     for_units(p, tile, parcels, [&](u32 unit, Spot spot) { Epilogue::ship(arguments, buffer_of(staging, parcels, unit), spot); });
     fetch(parcels + BUFFERS);
   }

@@ -6,22 +6,28 @@ struct TensorMap {
   u64 line, plane, group;
   u32 width, size;  // elements in a line, and bytes in an element
 
-  // Of the 16 bytes from element `at` of a line on, how many exist.
-  DEVICE u32 bytes_from(u32 at) const { return min((max(width, at) - at) * u64(size), u64(16)); }
+  // Of the 16 bytes that start with a line's element `at`, how many exist.
+  DEVICE u32 bytes_from(u32 at) const { return min(min(width - at, 8) * size, 16); }
 };
 
 // A thread's 16 bytes of a box that is 128 bytes wide. They are swizzled as Hopper's copy engine does it.
 DEVICE u32 swizzled(u32 line, u32 chunk) { return line * 128 + (chunk ^ line % 8) * 16; }
-DEVICE u32 own_line() { return threadIdx.x % 128 / 8; }
-DEVICE u32 own_chunk() { return threadIdx.x % 8; }
+
+// Hides how a value was made, so that the registers hold it and not its terms.
+template <class T> DEVICE T opaque(T value) {
+  if constexpr (sizeof(T) == 8) asm volatile("" : "+l"(value));
+  else asm volatile("" : "+r"(value));
+  return value;
+}
 
 // Copies `bytes` bytes, and fills the rest of the 16 with zeros.
 DEVICE void copy_async(u32 to, const char* from, u32 bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
-DEVICE void copy_async_if(bool wanted, u32 to, const char* from) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }"
-               ::"r"(to), "l"(from), "r"(u32(wanted)) : "memory");
+// Copies all 16, or writes `zeros` and reads nothing.
+DEVICE void copy_async_if(bool wanted, u32 to, const char* from, bool zeros) {
+  asm volatile("{ .reg .pred p, q; setp.ne.b32 p, %2, 0; setp.ne.b32 q, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, q; }"
+               ::"r"(to), "l"(from), "r"(u32(wanted)), "r"(u32(zeros)) : "memory");
 }
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> DEVICE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
@@ -34,21 +40,22 @@ DEVICE Coordinates clipped(u32 col, u32 plane, u32 row, u32 end) { return {col, 
 // A thread's 16 bytes of that box.
 struct Chunk {
   char* global;
-  u32 offset, bytes;  // in the box, and how many exist
+  u32 offset, col;  // in the box, and in the tensor
+  bool exists;
 
-  // The thread's number is read afresh. Addresses made from it then stay out of the registers until they are needed.
+  // The thread's number seems to depend on the tile. Addresses made from it then hold no registers during the product.
   DEVICE Chunk(const TensorMap& map, Coordinates at) {
     u32 thread;
-    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
-    const u32 line = thread % 128 / 8, chunk = thread % 8, row = at.row + line, col = at.col + chunk * (map.size == 2 ? 8 : 4);
+    asm("mov.u32 %0, %%tid.x;" : "=r"(thread) : "r"(at.end));
+    const u32 line = thread % 128 / 8, chunk = thread % 8, row = at.row + line;
+    offset = swizzled(line, chunk), col = at.col + chunk * (map.size == 2 ? 8 : 4), exists = row < at.end && col < map.width;
     global = map.data + at.plane * map.plane + row * map.line + u64(col) * map.size;
-    offset = swizzled(line, chunk), bytes = row < at.end ? map.bytes_from(col) : 0;
   }
 };
 
 DEVICE void copy_to_shared(u32 to, const TensorMap& map, Coordinates at, Barrier&) {
   const Chunk own(map, at);
-  copy_async(to + own.offset, own.bytes ? own.global : map.data, own.bytes);
+  copy_async(to + own.offset, own.exists ? own.global : map.data, own.exists ? map.bytes_from(own.col) : 0);
 }
 // An output's lines are padded to whole chunks.
 DEVICE void copy_to_global(u32 from, const TensorMap& map, Coordinates at) {
@@ -56,16 +63,17 @@ DEVICE void copy_to_global(u32 from, const TensorMap& map, Coordinates at) {
   uint4 chunk;
   asm volatile("ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];"
                : "=r"(chunk.x), "=r"(chunk.y), "=r"(chunk.z), "=r"(chunk.w) : "r"(from + own.offset) : "memory");
-  if (own.bytes) *reinterpret_cast<uint4*>(own.global) = chunk;
+  if (own.exists) *reinterpret_cast<uint4*>(own.global) = chunk;
 }
 
-// What Hopper's stmatrix does: each lane names one row of one of four 8 x 8 matrices.
-DEVICE void store_transposed(u32 to, const u32 (&words)[4]) {
-  __syncwarp();  // other lanes have read the inputs that lay here
-#pragma unroll
-  for (u32 matrix = 0; matrix < 4; ++matrix) {
-    u32 word;
-    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(word) : "r"(words[matrix]));
-    store_word(__shfl_sync(ALL_LANES, to, 8 * matrix + lane_id() / 4) + lane_id() % 4 * 4, word);
-  }
+// Each lane names one row of one of four 8 x 8 matrices.
+DEVICE void load_matrices(u32 from, u32 (&words)[4]) {
+  asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(from) : "memory");
+}
+
+// Of an 8 x 8 matrix of which each lane holds a word.
+DEVICE u32 transposed(u32 word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
 }

@@ -34,15 +34,15 @@ void {{entry}}(const __grid_constant__ Arguments arguments, const __grid_constan
   if (!WGRAD) Epilogue::clear_tail(arguments, p, blockIdx.x * blockDim.x + threadIdx.x, gridDim.x * blockDim.x);
   for (u32 turn = 0;; turn ^= 1) {
     __syncthreads();
-    const Job job = SHARED.jobs[turn];
-    if (!job.tile.rows) return;
+    const Job& job = SHARED.jobs[turn];  // read where it is needed, so that it holds no registers in between
+    if (!uniform(job.tile.rows)) return;
     Accumulators acc;
     multiply(acc, operands, p, job, address(SHARED.ring), warp % 4, [&] {
       if (warp == 0) post(arguments, p, next_index(p, SHARED.index, SHARED.walks[0].total, gridDim.x), SHARED.jobs[turn ^ 1]);
       if (HOISTS && warp % 4 == 1) hoist(arguments, p, own_part(job.tile), SHARED.hoisted[own_panel()]);
     });
     __syncthreads();
-    const Tile tile = own_part(SHARED.jobs[turn].tile);  // read again, so that it holds no registers until now
+    const Tile tile = own_part(job.tile);
     Berth berth{arguments, p, tile, SHARED.hoisted[own_panel()], SHARED.staging[own_panel()]};
     finish(arguments, p, tile, berth, warp % 4, [&](Fragment& to, u32 index) { pick_fragment(to, acc, index); });
   }
