@@ -55,20 +55,24 @@ fn cuobjdump() -> PathBuf {
     wheel.unwrap_or("cuobjdump".into())
 }
 
-/// The kernel's atomic and reducing instructions on floats, such as `REDG.E.ADD.F32.FTZ.RN`.
-fn float_atomics(name: &str, cuda: &str) -> Vec<String> {
+fn sass(name: &str, cuda: &str) -> String {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, compile(name, cuda).cubin).unwrap();
     let dumped = Command::new(cuobjdump()).arg("-sass").arg(file.path()).output();
     let dumped = dumped.expect("cuobjdump is needed: pip install nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm");
     let sass = String::from_utf8_lossy(&dumped.stdout);
     assert!(sass.contains("EXIT"), "{dumped:?}");
+    sass.into_owned()
+}
+
+/// The kernel's atomic and reducing instructions on floats, such as `REDG.E.ADD.F32.FTZ.RN`.
+fn float_atomics(name: &str, cuda: &str) -> Vec<String> {
     // `REDUX` works inside a warp. A compare-and-swap loop could add floats too.
     let is_atomic = |word: &&str| {
         ["ATOM", "RED", "UBLKRED", "UTMARED"].iter().any(|start| word.starts_with(start)) && !word.starts_with("REDUX")
     };
     let is_float = |word: &&str| ["F16", "F32", "F64", "CAS", "UTMARED"].iter().any(|mark| word.contains(mark));
-    sass.split_whitespace().filter(is_atomic).filter(is_float).map(str::to_owned).collect()
+    sass(name, cuda).split_whitespace().filter(is_atomic).filter(is_float).map(str::to_owned).collect()
 }
 
 fn kernels(arch: &str) -> Vec<(String, String)> {
@@ -128,6 +132,36 @@ fn only_the_atomic_kernel_has_float_atomics() {
     for (name, cuda) in snapshots() {
         let found = float_atomics(&name, &cuda);
         assert_eq!(!found.is_empty(), name.ends_with("atomic"), "{name}: {found:?}");
+    }
+}
+
+#[test]
+fn no_kernel_reads_a_timer() {
+    for (name, cuda) in snapshots() {
+        let sass = sass(&name, &cuda);
+        assert!(!sass.contains("SR_GLOBALTIMER") && !sass.contains("SR_CLOCK"), "{name}");
+    }
+}
+
+/// ptxas may move a load of read-only memory ahead of anything, and the kernel before may still be writing it.
+#[test]
+fn a_kernel_that_overlaps_awaits_the_one_before_it_first() {
+    for (name, cuda) in kernels(HOPPER).iter().filter(|(name, _)| !name.ends_with("apply")) {
+        let sass = sass(name, cuda);
+        let (before, _) = sass.split_once("ACQBULK").unwrap();
+        assert!(["LDG", "STG", "ATOMG", "UTMA"].iter().all(|access| !before.contains(access)), "{name}: {before}");
+    }
+}
+
+#[test]
+fn the_gathering_kernels_do_not_spill() {
+    let cache = concat!(env!("CARGO_TARGET_TMPDIR"), "/cache");
+    let line = "compile swiglu --step --arch sm_90a --without bias,bias2 --frozen x,w2 --type prob=f32,bias1=f32";
+    for weights in ["k", "n"] {
+        let mut command = support::grouptile(&line.split(' ').collect::<Vec<_>>());
+        command.args(["--weights", weights, "--schedule", "backend hopper"]).env("GROUPTILE_CACHE_DIR", cache);
+        let (listing, _) = support::finish(&mut command, 0);
+        assert!(listing.contains("fc1, gathering") && listing.contains("dw1, gathering") && !listing.contains("spills"), "{listing}");
     }
 }
 

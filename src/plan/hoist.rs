@@ -49,9 +49,9 @@ pub fn cost(graph: &Graph, value: Value) -> u32 {
         Op::Neg | Op::Abs => 0,
         Op::Sigmoid | Op::Rsqrt => 4,
         Op::Exp => 8,
-        Op::Div | Op::Sqrt | Op::Tanh => 16,
-        Op::Erf | Op::Expm1 | Op::Log | Op::Log1p => 24,
-        Op::Sin | Op::Cos | Op::Pow => 64,
+        Op::Div | Op::Sqrt | Op::Tanh | Op::Log1p => 16,
+        Op::Erf | Op::Expm1 | Op::Log | Op::Sin | Op::Cos => 24,
+        Op::Pow => 64,
         _ => 1,
     }
 }

@@ -11,8 +11,12 @@ use crate::schedule::{Backend, Claim, Consumers, Heights, Lines, Loop, Mix, Orde
 /// What a consumer needs beside its accumulators, whatever the epilogue.
 const BASE_REGISTERS: u32 = 24;
 
-/// An epilogue of more instructions a fragment than this is not unrolled: it would take too long to compile.
-const UNROLL_LIMIT: u32 = 192;
+/// The most instructions a fragment of a light epilogue, which gets the tallest tile.
+const LIGHT_COST: u32 = 192;
+
+/// Hopper hides an epilogue behind the next product, so unrolling is worth its time to compile only where the loop
+/// itself would be most of the work.
+const TRIVIAL_COST: u32 = 40;
 
 /// Taller tiles than this are no faster.
 const TALLEST: u32 = 192;
@@ -83,9 +87,11 @@ pub fn choose(
     let tables = hoisted.by_tile.len() + 2 * hoisted.by_col.len() + 4 * hoisted.by_row.len();
     let temporaries = hoisted.element_width + (hoisted.element_cost / 16).min(16);
     let registers = partials.chain(staged).sum::<u32>() + tables as u32 + temporaries;
-    let is_light = totals.is_empty() && 8 * units * hoisted.element_cost <= UNROLL_LIMIT && registers <= 28;
+    let (cost, is_hopper) = (8 * units * hoisted.element_cost, variant.backend == Backend::Hopper);
+    let is_light = totals.is_empty() && cost <= LIGHT_COST && registers <= 28;
+    let unrolled = is_light && variant.form != Form::Stored && (!is_hopper || cost <= TRIVIAL_COST);
 
-    let mut dock = Dock { streams, buffers: 0, parcel: units, unrolled: is_light && variant.form != Form::Stored };
+    let mut dock = Dock { streams, buffers: 0, parcel: units, unrolled };
     if dock.buffer_bytes() > 8 * KIB {
         dock.parcel = 1;
     }
@@ -94,8 +100,8 @@ pub fn choose(
     }
     // Fetched inputs must be asked for well ahead; outputs alone leave the room to the ring.
     dock.buffers = variant.lines.buffers.unwrap_or(if dock.fetched_bytes() > 0 { 3 } else { 2 });
-    // A short group's gradient waits for its stores, and larger parcels take fewer handovers. These still leave five stages.
-    if variant.form == Form::Wgrad && dock.unrolled && dock.bytes() < 9 * KIB {
+    // A short group's gradient waits for its stores, and larger parcels take fewer handovers. Five stages still fit.
+    if is_hopper && variant.form == Form::Wgrad && dock.bytes() < 9 * KIB {
         dock.parcel = 3;
     }
     let tallest = match registers {

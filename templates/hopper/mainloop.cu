@@ -32,7 +32,8 @@ using Rows = Descriptor<WGRAD>;
 
 // Starts the products of one stage. They add to the accumulators only if `keep`.
 //
-// wgmma's shape is part of the instruction, so each height is a case of its own. The jump is inside the asm statement:
+// wgmma's shape is part of the instruction, so each height is a case of its own: for both halves of the panel, then for
+// only the first, and in a weight gradient for each count of slices. The jump is inside the asm statement:
 // a branch for each height in C, each with all the accumulators live, nearly doubles the time to compile.
 DEVICE void multiply_stage(Accumulators& acc, u32 which, u64 panel, u64 rows, u32 keep) {
   asm volatile("{ .reg .b64 low, high, rows; .reg .pred keep;"
@@ -42,7 +43,8 @@ DEVICE void multiply_stage(Accumulators& acc, u32 which, u64 panel, u64 rows, u3
 {{#each cases}}
                CASE({{label}}, {{slices}})
 {{/each}}
-               "NOTHING: wgmma.commit_group.sync.aligned; DONE: }"
+               CASE(NOTHING, "")
+               "DONE: }"
                : ACCUMULATORS
                : "r"(which), "l"(panel), "l"(rows), "r"(keep), "n"(PANEL_BYTES / 2 / 16), "n"(Panel::SLICE), "n"(Rows::SLICE) : "memory");
 }

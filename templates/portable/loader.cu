@@ -119,7 +119,7 @@ DEVICE u32 depth_of(const Problem& p, const Job& job) { return WGRAD ? job.size 
 
 // How much of that depth has only WHOLE chunks.
 DEVICE u32 whole_depth(const Operands& maps, const Problem& p, const Job& job) {
-  const bool has_frayed_cols = PANELS_TRANSPOSED && maps.panels.width % 8 && job.tile.col + CLUSTER_COLS > p.cols;
+  const bool has_frayed_cols = PANELS_TRANSPOSED && maps.panels.width % 8 && job.tile.col + BLOCK_COLS > p.cols;
   if (has_frayed_cols || WGRAD && job.tile.rows % 8) return 0;
   return WGRAD ? job.size : p.k - p.k % DEPTH;
 }

@@ -30,20 +30,25 @@ extern "C" __global__ __launch_bounds__(128 * PANELS, 2 / PANELS)
 void {{entry}}(const __grid_constant__ Arguments arguments, const __grid_constant__ Problem p,
     const __grid_constant__ Operands operands) {
   const u32 warp = uniform(threadIdx.x / 32);
+  Stopwatch::start(arguments);
   if (warp == 0) SHARED.walks[lane_id()] = Walk(p, gridDim.x), post(arguments, p, blockIdx.x, SHARED.jobs[0]);
   if (!WGRAD) Epilogue::clear_tail(arguments, p, blockIdx.x * blockDim.x + threadIdx.x, gridDim.x * blockDim.x);
   for (u32 turn = 0;; turn ^= 1) {
     __syncthreads();
     const Job& job = SHARED.jobs[turn];  // read where it is needed, so that it holds no registers in between
     if (!uniform(job.tile.rows)) return;
+    const Stopwatch watch(arguments, own_part(job.tile), depth_of(p, job));
     Accumulators acc;
+    watch.mark(arguments, BEGAN);
     multiply(acc, operands, p, job, address(SHARED.ring), warp % 4, [&] {
       if (warp == 0) post(arguments, p, next_index(p, SHARED.index, SHARED.walks[0].total, gridDim.x), SHARED.jobs[turn ^ 1]);
       if (HOISTS && warp % 4 == 1) hoist(arguments, p, own_part(job.tile), SHARED.hoisted[own_panel()]);
     });
     __syncthreads();
+    watch.mark(arguments, MULTIPLIED);
     const Tile tile = own_part(job.tile);
     Berth berth{arguments, p, tile, SHARED.hoisted[own_panel()], SHARED.staging[own_panel()]};
     finish(arguments, p, tile, berth, warp % 4, [&](Fragment& to, u32 index) { pick_fragment(to, acc, index); });
+    watch.mark(arguments, FINISHED);
   }
 }
