@@ -161,7 +161,10 @@ fn the_gathering_kernels_do_not_spill() {
         let mut command = support::grouptile(&line.split(' ').collect::<Vec<_>>());
         command.args(["--weights", weights, "--schedule", "backend hopper"]).env("GROUPTILE_CACHE_DIR", cache);
         let (listing, _) = support::finish(&mut command, 0);
-        assert!(listing.contains("fc1, gathering") && listing.contains("dw1, gathering") && !listing.contains("spills"), "{listing}");
+        assert!(
+            listing.contains("fc1, gathering") && listing.contains("dw1, gathering") && !listing.contains("spills"),
+            "{listing}"
+        );
     }
 }
 

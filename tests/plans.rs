@@ -114,3 +114,18 @@ fn sizes_do_not_reach_the_cuda() {
         assert!(small == large, "{epilogue:?}");
     }
 }
+
+#[test]
+fn the_cost_model_picks_the_cluster_by_the_width() {
+    for (n, cluster) in [(128, 1), (256, 2), (384, 1), (640, 2), (1856, 2)] {
+        let planned = Itinerary::new(&call(Kernel::Fc2, "backend hopper", &[300], n), &[300], 132).unwrap();
+        assert!(planned.lines.contains(&format!("cluster {cluster}")), "{n}: {}", planned.lines);
+    }
+}
+
+#[test]
+fn a_schedule_that_just_fills_shared_memory_fits() {
+    for lines in ["tile 128 x 128; stages 6; buffers 4", "tile 128 x 256; stages 4; buffers 4"] {
+        Plan::new(&call(Kernel::Fc2, &format!("backend hopper; {lines}"), &[1], 8)).unwrap();
+    }
+}

@@ -187,8 +187,7 @@ def launch(
 
     Where PyTorch has to see the call, it becomes the operator `grouptile::launch`: tensors, and the rest as text.
     """
-    first, *second = operands.values()
-    if not is_watched(first, *second, offs, *inputs.values()):
+    if not is_watched(*operands.values(), offs, *inputs.values()):
         return run(form, epilogue, operands, offs, inputs, settings, kernel, wanted)
 
     tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
@@ -300,7 +299,7 @@ def _gathering(
     """Leaves a gathered operand to the kernel, with its position, index and rows, or else has them copied."""
     for at, (name, operand) in enumerate(operands.items()):
         if type(operand) is Gathered:
-            if operand.suits_kernel() and _native.gathers(settings.schedule, kernel, operand.source.get_device()):
+            if operand.suits_kernel() and _native.gathers(settings.schedule, kernel, at, operand.source.get_device()):
                 return {**operands, name: operand.packed()}, (at, operand.index.data_ptr(), len(operand.index))
             return {**operands, name: operand.copy() if settings.rehearsal is None else operand.blank()}, None
     return operands, None

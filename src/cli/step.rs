@@ -1,5 +1,5 @@
-//! `compile --step`: every kernel that a training step of `expert_mlp` or `moe` asks for. It follows `_step.py` in the Python
-//! package call for call, since a kernel's text depends on which tensors are present and on their types.
+//! `compile --step`: every kernel that a training step of `expert_mlp` or `moe` asks for. It follows `_step.py` in the
+//! Python package call for call, since a kernel's text depends on which tensors are present and on their types.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -12,7 +12,6 @@ use crate::error::{hint, refuse};
 use crate::gpu::DevicePtr;
 use crate::jit::{self, Cache, Compiled, Origin};
 use crate::plan::Side;
-use crate::schedule::Backend;
 use crate::{Axes, Backward, Call, DType, Epilogue, Input, Kernel, Options, Plan, Result, Tensor, emit};
 
 /// The operands of a step, and its own optional tensors, as `expert_mlp` calls them.
@@ -187,17 +186,11 @@ impl<'a> Trainer<'a> {
         // The gradient of transposed weights swaps its operands.
         let swaps = self.shared.weights == Some(Contiguous::N);
         let side = match call.options.kernel {
-            Some(Kernel::Fc1) => Side::Rows,
-            Some(Kernel::Dw1) => {
-                if swaps {
-                    Side::Rows
-                } else {
-                    Side::Panels
-                }
-            }
+            Some(Kernel::Dw1) if !swaps => Side::Panels,
+            Some(Kernel::Fc1 | Kernel::Dw1) => Side::Rows,
             _ => return Ok(None),
         };
-        let can = self.options.arch.backend(Checked::new(&call)?.lines.backend)? == Backend::Hopper;
+        let can = side.can_be_gathered(self.options.arch, &Checked::new(&call)?.lines)?;
         call.gather = Some(Gather { side, index: DevicePtr(0) });
         Ok(can.then_some(call))
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::driver::{Current, Grid};
 use super::kernels::{Launched, Loaded};
 use super::layout::{ALIGNMENT, Address, Layout};
-use super::maps::{Mapper, Role};
+use super::maps::{Mapper, Role, TensorMap};
 use super::parameters::Struct;
 use super::totals::Fold;
 use super::{DevicePtr, Gpu, Stream};
@@ -200,15 +200,17 @@ impl Run<'_> {
         let mut parameters = vec![arguments, problem];
         if let (Some([panels, rows]), Some(ring)) = (&bindings.operands, &plan.ring) {
             let mut operands = Struct::default();
-            for (layout, roles) in [panels, rows].into_iter().zip(Role::of_operands(plan, ring.step, shape.cluster)) {
-                roles.into_iter().try_for_each(|role| self.map(layout, role, &mut operands))?;
+            for (layout, roles) in [panels, rows].into_iter().zip(Role::of_operands(plan, ring.step, shape)) {
+                for role in roles {
+                    match role {
+                        Some(role) => self.map(layout, role, &mut operands)?,
+                        None => _ = operands.map(TensorMap::default()),
+                    }
+                }
             }
-            if is_hopper {
-                let (source, index) = bindings.gathered.unwrap_or((*rows, NULL));
-                operands
-                    .pointer(self.resolve(source.address))
-                    .pointer(index)
-                    .words(&[source.col.extent * source.dtype.size()]);
+            if let Some((source, index)) = bindings.gathered {
+                let pitch = source.col.extent * source.dtype.size();
+                operands.pointer(self.resolve(source.address)).pointer(index).words(&[pitch]);
             }
             parameters.push(operands);
         }

@@ -6,7 +6,8 @@ use super::driver::Current;
 use super::layout::{ALIGNMENT, Dimension, Layout};
 use super::parameters::Struct;
 use crate::Result;
-use crate::plan::{DEPTH, FRAGMENT_ROWS, Form, PANEL, Plan};
+use crate::call::Sizes;
+use crate::plan::{DEPTH, FRAGMENT_ROWS, Form, PANEL, Plan, Shape};
 use crate::schedule::Backend;
 
 /// See `clipped` in `templates/hopper/ptx.cu`.
@@ -30,21 +31,27 @@ pub enum Role {
 }
 
 impl Role {
-    /// The maps of a GEMM's panels, and those of its rows. The copy engine needs one for each size of box.
-    pub fn of_operands(plan: &Plan, step: u32, cluster: u32) -> [Vec<Self>; 2] {
-        let heights = (step..=plan.walk.max_rows).step_by(step as usize);
+    /// The maps of a GEMM's panels, and those of its rows. The copy engine needs one for each size of box, and each
+    /// takes the host time, so there is `None` for a size that no tile has.
+    pub fn of_operands(plan: &Plan, step: u32, shape: &Shape) -> [Vec<Option<Self>>; 2] {
+        let Sizes { rows, cols, .. } = shape.sizes;
+        let is_hopper = plan.variant.backend == Backend::Hopper;
+        let half = (1..=PANEL as usize / 2).contains(&(cols % PANEL as usize)).then_some(Self::Panel(PANEL / 2));
         let panels = match plan.variant.form {
-            Form::Rows { transposed: true } => vec![Self::TransposedPanel(plan.atom())],
-            Form::Rows { .. } if plan.tile_cols() < PANEL => vec![Self::Panel(PANEL)],
-            Form::Rows { .. } => vec![Self::Panel(PANEL), Self::Panel(PANEL / 2)],
-            _ => vec![Self::Summed(DEPTH)],
+            Form::Rows { transposed: true } => vec![Some(Self::TransposedPanel(plan.atom()))],
+            Form::Rows { .. } if is_hopper && plan.tile_cols() == PANEL => vec![Some(Self::Panel(PANEL)), half],
+            Form::Rows { .. } => vec![Some(Self::Panel(PANEL))],
+            _ => vec![Some(Self::Summed(DEPTH))],
         };
+        let heights = (step..=plan.walk.max_rows).step_by(step as usize);
         let rows = match plan.variant.form {
-            Form::Rows { .. } => heights.map(|height| Self::Rows(height / cluster)).collect(),
-            _ => vec![Self::Summed(DEPTH / cluster)],
+            Form::Rows { .. } if is_hopper => heights
+                .map(|height| (((height - step) as usize) < rows).then_some(Self::Rows(height / shape.cluster)))
+                .collect(),
+            Form::Rows { .. } => vec![Some(Self::Rows(step))],
+            _ => vec![Some(Self::Summed(DEPTH / shape.cluster))],
         };
-        let count = if plan.variant.backend == Backend::Hopper { usize::MAX } else { 1 };
-        [panels, rows].map(|roles| roles.into_iter().take(count).collect())
+        [panels, rows]
     }
 }
 

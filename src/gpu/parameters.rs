@@ -46,7 +46,8 @@ impl Struct {
     }
 
     pub fn map(&mut self, map: TensorMap) -> &mut Self {
-        self.align(64).longs(&map.map(|long| long as usize))
+        self.align(64).bytes.extend_from_slice(map.map(u64::to_le_bytes).as_flattened());
+        self
     }
 
     /// The struct, padded to its size.

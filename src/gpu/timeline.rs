@@ -88,12 +88,13 @@ impl Timeline {
         let nanoseconds = laps.iter().map(|lap| lap.epilogue.end).max().unwrap_or(0);
         let timed: u64 = laps.iter().map(|lap| lap.epilogue.end - lap.product.start).sum();
         let step = plan.ring.as_ref().map_or(1, |ring| ring.step) as usize;
+        let is_hopper = plan.variant.backend == Backend::Hopper;
         let machine = Machine {
             multiprocessors: shape.blocks / plan.ring.as_ref().map_or(1, |ring| ring.memory.resident) as usize,
             step,
+            strip: if is_hopper && plan.tile_cols() == PANEL { PANEL / 2 } else { PANEL } as usize,
             slice: if plan.variant.form == Form::Wgrad { 16 } else { DEPTH as usize },
-            peak: (plan.variant.backend == Backend::Hopper && cycles > 0 && timed > 0)
-                .then(|| PRODUCTS_A_CYCLE * cycles as f64 / timed as f64),
+            peak: (is_hopper && cycles > 0 && timed > 0).then(|| PRODUCTS_A_CYCLE * cycles as f64 / timed as f64),
         };
         Self { losses: machine.losses(&laps, nanoseconds), laps, nanoseconds }
     }
@@ -110,8 +111,9 @@ fn long(bytes: &[u8], at: usize) -> u64 {
 /// What laps are measured against.
 struct Machine {
     multiprocessors: usize,
-    /// Heights and depths are multiplied in multiples of these.
+    /// Heights, widths and depths are multiplied in multiples of these.
     step: usize,
+    strip: usize,
     slice: usize,
     /// One multiprocessor's products a nanosecond. Where that is not known, all time in a mainloop counts as work.
     peak: Option<f64>,
@@ -126,7 +128,7 @@ impl Machine {
             multiplying += product.end.saturating_sub(product.start.max(*end));
             *end = product.end.max(*end);
             useful += (tile.rows.len() * tile.cols.len()) as f64 * *depth as f64;
-            let area = tile.rows.len().next_multiple_of(self.step) * PANEL as usize;
+            let area = tile.rows.len().next_multiple_of(self.step) * tile.cols.len().next_multiple_of(self.strip);
             padded += area as f64 * (*depth).max(1).next_multiple_of(self.slice) as f64;
         }
         let whole = self.multiprocessors.max(ends.len()) as f64 * nanoseconds as f64;
@@ -160,7 +162,7 @@ mod tests {
         // Four multiprocessors for 100 ns, of which two stay idle. The first has two laps that overlap.
         let laps = [lap(0, 16, 10..60), lap(1, 8, 10..30), lap(0, 12, 50..90)];
         let shares = |peak| {
-            let losses = Machine { multiprocessors: 4, step: 16, slice: 64, peak }.losses(&laps, 100);
+            let losses = Machine { multiprocessors: 4, step: 16, strip: 64, slice: 64, peak }.losses(&laps, 100);
             [losses.waiting, losses.padding, losses.tail].map(|share| (400.0 * share).round())
         };
         assert_eq!(shares(None), [20.0, 25.0, 280.0]);

@@ -60,6 +60,9 @@ impl fmt::Display for Problem {
     }
 }
 
+/// Past so many problems, those without a winner are forgotten, or a job whose shapes keep changing would grow for ever.
+const MOST_KNOWN: usize = 1024;
+
 /// What is remembered for one card. The disk is asked once for each problem.
 pub struct Winners {
     card: String,
@@ -81,6 +84,9 @@ impl Winners {
         let known = self.known.get(&problem).map(|lines| lines.clone());
         let winner = known.unwrap_or_else(|| {
             let loaded = self.load(&problem, checked).inspect_err(warn).ok().flatten().map(Arc::new);
+            if self.known.len() >= MOST_KNOWN {
+                self.known.retain(|_, winner| winner.is_some());
+            }
             self.known.entry(problem.clone()).or_insert(loaded).clone()
         });
         match winner {
@@ -187,6 +193,16 @@ mod tests {
             Cache::at(dir.path()).shelf().unwrap().put(&subject, text).unwrap();
             assert_eq!(lines(&winners, &call), untuned);
         }
+    }
+
+    #[test]
+    fn new_shapes_do_not_pile_up_or_push_a_winner_out() {
+        let (file, call) = (tempfile::NamedTempFile::new().unwrap(), linear([8, 4096, 64, 512]));
+        let winners = process(file.path(), "H100");
+        assert!(remember(&winners, &call, "buffers 3").is_err());
+        (9..3 * MOST_KNOWN).for_each(|groups| drop(lines(&winners, &linear([groups, 4096, 64, 512]))));
+        assert!(winners.known.len() <= MOST_KNOWN);
+        assert_eq!(lines(&winners, &call).buffers, Some(3));
     }
 
     #[test]

@@ -15,6 +15,7 @@ pub struct Demand<'a> {
     pub rows: u32,
     pub panels: u32,
     pub is_wgrad: bool,
+    pub gathers: bool,
     pub stages: Stages,
 }
 
@@ -55,7 +56,7 @@ impl Demand<'_> {
         let (least, most) =
             if let Stages::Exactly(count) = self.stages { (count.max(3), count) } else { (3, MOST_STAGES) };
         let (stage, buffers) = (self.stage(), 2 * self.dock.bytes());
-        let tables = 2 * self.hoisted() + TICKETS * (32 + 8) + MOST_STAGES * 32 + 8;
+        let tables = 2 * self.hoisted() + TICKETS * (32 + 8) + MOST_STAGES * if self.gathers { 32 } else { 16 } + 8;
         let ring_bytes = limit.saturating_sub(buffers + tables) / KIB * KIB;
         if ring_bytes < least * stage {
             let sum = least * stage + buffers + tables;

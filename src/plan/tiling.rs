@@ -160,10 +160,12 @@ fn gemm(variant: &Variant, needs: &Needs, mut dock: Dock, tallest: u32) -> Resul
         if is_hopper && is_wgrad && rows > 64 {
             rows -= rows % 64;
         }
-        let demand = Demand { needs, dock: &dock, rows, panels, is_wgrad, stages };
+        let demand = Demand { needs, dock: &dock, rows, panels, is_wgrad, gathers: variant.gathers.is_some(), stages };
         match demand.fit(variant.backend, variant.arch) {
             // A fourth stage is worth more than a taller tile.
-            Ok(memory) if widens && rows > 128 && memory.ring_bytes < 4 * demand.stage() => rows -= needs.grain,
+            Ok(memory) if widens && panels > 1 && rows > 128 && memory.ring_bytes < 4 * demand.stage() => {
+                rows -= needs.grain
+            }
             Ok(memory) => break memory,
             Err(_) if lines.buffers.is_none() && dock.buffers > 2 => dock.buffers -= 1,
             Err(_) if asked.is_none() && panels > 1 => panels = 1,

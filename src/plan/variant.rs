@@ -26,6 +26,13 @@ pub enum Side {
     Rows,
 }
 
+impl Side {
+    /// Whether a kernel can gather this operand. Rows are gathered by the two blocks of a cluster, half each.
+    pub fn can_be_gathered(self, arch: Arch, lines: &Lines) -> Result<bool> {
+        Ok(arch.backend(lines.backend)? == Backend::Hopper && (self == Self::Panels || lines.cluster != Some(1)))
+    }
+}
+
 /// What the kernel itself sees. A tensor that is not like this is repacked on the way in or out.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Variant {
@@ -96,13 +103,15 @@ impl Variant {
         };
         let listed =
             form != Form::Stored && call.places.as_ref().is_some_and(|places| places.len() <= Self::MAX_LISTED);
-        let (backend, gathers) = (arch.backend(checked.lines.backend)?, call.gather.map(|gather| gather.side));
-        if gathers.is_some() && backend != Backend::Hopper {
-            refuse!(Plan, "only the back end `hopper` gathers rows");
+        let gathers = call.gather.map(|gather| gather.side);
+        if let Some(side) = gathers
+            && !side.can_be_gathered(arch, &checked.lines)?
+        {
+            refuse!(Plan, "a kernel with this schedule cannot gather its rows");
         }
         Ok(Self {
             arch,
-            backend,
+            backend: arch.backend(checked.lines.backend)?,
             form,
             dtype,
             pairs,

@@ -56,7 +56,7 @@ impl Shape {
         let across = sizes.cols.div_ceil(tile_cols * panels as usize);
         let cluster = match (plan.ring.is_some() && plan.variant.backend == Backend::Hopper, plan.variant.gathers) {
             (false, _) => 1,
-            (true, Some(Side::Rows)) => 2, // each block gathers half
+            (true, Some(Side::Rows)) => 2,
             (true, _) => checked.lines.cluster.unwrap_or(cost::cluster(across)),
         };
         let (cluster_cols, col_tiles) = (tile_cols * (cluster * panels) as usize, across.div_ceil(cluster as usize));

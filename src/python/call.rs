@@ -12,7 +12,6 @@ use crate::call::{Gather, Operands, group_ends};
 use crate::error::refuse;
 use crate::gpu::{DevicePtr, Gpu, Launch, Stream};
 use crate::plan::Side;
-use crate::schedule::Backend;
 use crate::{Call, DType, Options, Result, Tensor, cpu};
 
 /// Address, type, shape and strides. The type is an index into [`DType::ALL`].
@@ -20,6 +19,9 @@ type Described = (u64, usize, Vec<usize>, Vec<usize>);
 
 /// `pairs`, `deterministic`, PyTorch's own switch, `schedule`, and whose block of it applies.
 type Settings<'py> = (PyBackedStr, Option<bool>, bool, Option<Bound<'py, Schedule>>, PyBackedStr);
+
+/// Where a GEMM's first and second operand lie.
+const SIDES: [Side; 2] = [Side::Rows, Side::Panels];
 
 fn tensor((address, dtype, shape, strides): Described) -> Tensor<DevicePtr> {
     Tensor { data: DevicePtr(address), dtype: DType::ALL[dtype], shape, strides }
@@ -92,7 +94,7 @@ pub fn prepare(
         ..Options::default()
     };
     call.places = places.map(|places| places.into_iter().map(DevicePtr).collect());
-    call.gather = gather.map(|(at, index, _)| Gather { side: [Side::Rows, Side::Panels][at], index: DevicePtr(index) });
+    call.gather = gather.map(|(at, index, _)| Gather { side: SIDES[at], index: DevicePtr(index) });
 
     let describe = |outputs: &[(String, Tensor<()>)]| {
         outputs.iter().map(|(_, output)| (output.shape.clone(), output.dtype as usize)).collect()
@@ -169,10 +171,10 @@ unsafe fn run_on_host(call: &Call<DevicePtr>, outputs: &[u64]) -> Result<()> {
     Ok(())
 }
 
-/// Whether this kernel of a step can gather an operand's rows, on this GPU.
+/// Whether this kernel of a step can gather the operand at `position`, on this GPU.
 #[pyfunction]
-pub fn gathers(schedule: &Schedule, kernel: &str, device: usize) -> Result<bool> {
-    Ok(Gpu::open(device)?.arch().backend(schedule.0.lines(kernel.parse()?).backend)? == Backend::Hopper)
+pub fn gathers(schedule: &Schedule, kernel: &str, position: usize, device: usize) -> Result<bool> {
+    SIDES[position].can_be_gathered(Gpu::open(device)?.arch(), &schedule.0.lines(kernel.parse()?))
 }
 
 /// Checks offsets that lie on the CPU.

@@ -1,4 +1,4 @@
-// ---- Parcels: the streams of one or two units, which share a buffer in shared memory ----
+// ---- Parcels: the streams of one to three units, which share a buffer in shared memory ----
 //
 // A buffer is filled with a parcel's inputs well ahead of use, and the outputs are left in their place. Each back end
 // has a `Berth` that moves them.
@@ -10,6 +10,7 @@ constexpr bool UNROLLED = {{unrolled}};  // the loop over fragments
 
 using Staging = char[BUFFERS][PARCEL * UNIT_BYTES];
 
+// A division of bytes needs no wide multiply.
 DEVICE u32 parcels_of(const Tile& tile) { return u8(ceil_div(tile.rows, FRAGMENT_ROWS) * UNITS + PARCEL - 1) / u8(PARCEL); }
 DEVICE u32 buffer_of(Staging& staging, u32 buffer, u32 unit) { return address(staging[buffer]) + unit * UNIT_BYTES; }
 

@@ -44,7 +44,7 @@ DEVICE u32 look_up(const Gathered& operand, u32 row, u32 end) {
 DEVICE u32 crew() { return threadIdx.x % 128 / 8; }
 DEVICE u32 member() { return threadIdx.x % 8; }
 // The thread's 16 bytes of its crew's line number `line`, swizzled.
-DEVICE u32 own_chunk(u32 line) { return line * CREWS * 128 + (crew() * 128 + (member() ^ crew() % 8) * 16 ^ line * CREWS % 8 * 16); }
+DEVICE u32 own_chunk(u32 line) { return line * CREWS * 128 + ((crew() * 128 + (member() ^ crew() % 8) * 16) ^ (line * CREWS % 8 * 16)); }
 
 {{#if (eq wgrad true)}}
 // The lines run along the products, and past the group's end lie zeros. Each member of a crew looks up those of one

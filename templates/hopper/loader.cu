@@ -14,7 +14,9 @@ struct Gathered { const char* data; const i64* index; u32 pitch; };
 // A box has a fixed size, so a row GEMM has a map for each height, and may have one for half a panel.
 struct Operands {
   TensorMap panels[PANELS_TRANSPOSED ? 1 : UNITS], rows[WGRAD ? 1 : MAX_ROWS / STEP];
+{{#if (eq gathers true)}}
   Gathered gathered;
+{{/if}}
 };
 
 // Copies to the same place in each of a cluster's `blocks`.
@@ -86,7 +88,7 @@ struct Loader {
   // expects the half that the other block relays.
   template <bool WHOLE> DEVICE void load(u32 to) const {
     const u32 height = WHOLE && WGRAD ? MAX_ROWS : t.height();
-    u32 bytes = stage_bytes(height) - PANELS * PANEL_BYTES >> GATHERS_ROWS;
+    u32 bytes = (stage_bytes(height) - PANELS * PANEL_BYTES) >> GATHERS_ROWS;
     if constexpr (!GATHERS_PANELS) {
 #pragma unroll
       for (u32 panel = 0; panel < PANELS; ++panel) {

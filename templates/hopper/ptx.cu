@@ -38,6 +38,7 @@ DEVICE Coordinates clipped(u32 col, u32 plane, u32 row, u32 end) { return {col, 
 // How long L2 keeps what a copy reads. The usual way has no `createpolicy`: `evict_normal` is another, and slower.
 enum Keep : u64 { AS_USUAL = 0x1000000000000000, BRIEFLY = 0x12f0000000000000 };
 
+// An epilogue's inputs, which name no `keep`, are read once.
 DEVICE void copy_to_shared(u32 to, const TensorMap& map, Coordinates at, Barrier& barrier, Keep keep = BRIEFLY) {
   asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%3,%4,%5,%6,%7}], [%2], %8;"
                ::"r"(to), "l"(&map), "r"(address(&barrier)), "r"(at.a), "r"(at.b), "r"(at.c), "r"(at.d), "r"(at.e), "l"(u64(keep)) : "memory");

@@ -3,11 +3,11 @@
 constexpr u32 LEAD = 6;  // the next tile is drawn this many stages before it is needed
 
 DEVICE void schedule(const Arguments& arguments, const Problem& p) {
-  const u32 clusters = gridDim.x >> p.cluster - 1;
+  const u32 clusters = gridDim.x >> (p.cluster - 1);
   Walk walk(p, clusters);
   cluster_wait();  // every block's barriers exist
   u32 turn = 0, stage = 0, head = 0;
-  for (u32 index = blockIdx.x >> p.cluster - 1; index < walk.total; ++turn) {
+  for (u32 index = blockIdx.x >> (p.cluster - 1); index < walk.total; ++turn) {
     Job job = walk.job(p, index);
     Ticket t{job.tile, job.start, job.size, stage, head};
     post(p, turn, t);
@@ -84,7 +84,7 @@ DEVICE void ferry(const Arguments& arguments, const Problem& p, u32 rank, u32 co
 extern "C" __global__ __launch_bounds__({{threads}}, 1)
 void {{entry}}(const __grid_constant__ Arguments arguments, const __grid_constant__ Problem p,
     const __grid_constant__ Operands operands) {
-  const u32 thread = threadIdx.x, warp = uniform(thread / 32), rank = blockIdx.x & p.cluster - 1;
+  const u32 thread = threadIdx.x, warp = uniform(thread / 32), rank = blockIdx.x & (p.cluster - 1);
   if (thread < STAGES) init(SHARED.full[thread], 1 + GATHERS_ROWS + GATHERS_PANELS * GATHERERS), init(SHARED.empty[thread], 4 * PANELS * p.cluster);
 {{#if (eq gathers true)}}
   if (thread < STAGES) init(SHARED.vacant[thread], 1), init(SHARED.gathered[thread], GATHERERS);

@@ -127,3 +127,35 @@ def test_the_branch_not_taken_gives_no_gradient(device):
 def test_constants(device):
     y, _ = evaluate("where(a == 0, pi, where(a == 1, cols, -inf))", "a", [torch.arange(3.0)], device)
     assert_near(y, Near.exactly([math.pi, 8, -math.inf]))
+
+
+def value_of(expression, device, **columns):
+    (_, first), *others = columns = [(name, column.view(-1, 8).to(device)) for name, column in columns.items()]
+    inputs = ", ".join(f"{name}[row, col]" for name, _ in columns)
+    epilogue = gt.Epilogue(f"epilogue value({inputs}) {{ out y[row, col] = {expression} }}")
+    return gt.apply(epilogue(**dict(others)), first).view(-1).cpu()
+
+
+def test_a_quotient_is_exact_where_it_can_be_and_else_all_but_correctly_rounded(device):
+    random = torch.Generator().manual_seed(0)
+    whole, other = torch.randint(1, 4096, (2, 2**16), generator=random).float()
+    scale = 2.0 ** torch.randint(-140, 100, (2**16,), generator=random).double()
+    a, b = ((part * scale).float() for part in (whole * other, other))
+    assert torch.equal(value_of("a / b", device, a=a, b=b), whole)
+
+    a, b = torch.randn(2, 2**16, generator=random) * 2.0 ** torch.randint(-50, 50, (2, 2**16), generator=random)
+    steps = (value_of("a / b", device, a=a, b=b).view(torch.int32) - (a / b).view(torch.int32)).abs()
+    assert steps.max() <= 1 and steps.sum() <= 2
+
+
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_waves_keep_their_digits_far_from_0_and_stay_bounded(name, device):
+    a = torch.randn(2**16, generator=torch.Generator().manual_seed(0)).sign() * torch.logspace(-3, 7, 2**16)
+    assert (value_of(f"{name}(a)", device, a=a) - getattr(torch, name)(a.double())).abs().max() <= 2e-7
+    assert value_of(f"{name}(a)", device, a=torch.logspace(7, 38, 2**10)).abs().max() <= 1 + 2 * U
+
+
+def test_log1p_keeps_its_digits_on_both_sides_of_0(device):
+    a = torch.cat([-torch.logspace(-30, -1e-3, 2**15), torch.logspace(-30, 30, 2**15), torch.linspace(-0.9, 3, 2**15)])
+    expected = a.double().log1p()
+    assert_near(value_of("log1p(a)", device, a=a), Near(expected, 8 * U * expected.abs()))
