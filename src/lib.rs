@@ -39,6 +39,7 @@ pub mod jit;
 mod plan;
 #[cfg(feature = "python")]
 mod python;
+pub mod quant;
 mod schedule;
 mod syntax;
 mod tensor;

@@ -1,0 +1,94 @@
+//! The narrow floats that values are stored as.
+
+use float8::F8E4M3;
+
+use crate::words::word_enum;
+
+word_enum! {
+    /// The type of a format's values, by its bits of exponent and mantissa. Neither has an infinity.
+    pub(crate) enum Element ("element type") {
+        E4m3 = "e4m3",
+        E2m1 = "e2m1",
+    }
+}
+
+/// What each e2m1 code without the sign bit stands for.
+const E2M1: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
+const E2M1_SIGN: u8 = 0x8;
+const E4M3_NAN: u8 = 0x7f;
+
+impl Element {
+    pub const fn bits(self) -> usize {
+        match self {
+            Self::E4m3 => 8,
+            Self::E2m1 => 4,
+        }
+    }
+
+    pub const fn per_byte(self) -> usize {
+        8 / self.bits()
+    }
+
+    pub const fn largest(self) -> f32 {
+        match self {
+            Self::E4m3 => 448.0,
+            Self::E2m1 => 6.0,
+        }
+    }
+
+    /// The nearest code, ties to even, saturating. e2m1 has no NaN and gives 0: the block's scale must carry it.
+    pub fn encode(self, value: f32) -> u8 {
+        match self {
+            Self::E4m3 if value.is_nan() => E4M3_NAN,
+            Self::E4m3 => F8E4M3::from_f32(value).to_bits(),
+            Self::E2m1 if value.is_nan() => 0,
+            Self::E2m1 => {
+                let reaches = |&code: &usize| {
+                    let midpoint = E2M1[code - 1].midpoint(E2M1[code]);
+                    value.abs() > midpoint || value.abs() == midpoint && code % 2 == 0
+                };
+                let sign = if value.is_sign_negative() { E2M1_SIGN } else { 0 };
+                sign | (1..E2M1.len()).filter(reaches).count() as u8
+            }
+        }
+    }
+
+    /// What the code in the low bits of `code` stands for.
+    pub fn decode(self, code: u8) -> f32 {
+        match self {
+            Self::E4m3 => F8E4M3::from_bits(code).to_f32(),
+            Self::E2m1 => {
+                let magnitude = E2M1[usize::from(code % E2M1_SIGN)];
+                if code & E2M1_SIGN == 0 { magnitude } else { -magnitude }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_code_is_its_own_nearest() {
+        for &element in Element::ALL {
+            for code in (0..1u16 << element.bits()).map(|code| code as u8) {
+                let value = element.decode(code);
+                assert_eq!(element.encode(value), if value.is_nan() { E4M3_NAN } else { code }, "{element}");
+            }
+        }
+    }
+
+    #[test]
+    fn ties_go_to_the_even_code() {
+        let ties = [0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0];
+        assert_eq!(ties.map(|tie| Element::E2m1.encode(tie)), [0, 2, 2, 4, 4, 6, 6]);
+    }
+
+    #[test]
+    fn large_values_saturate() {
+        for &element in Element::ALL {
+            assert_eq!(element.decode(element.encode(f32::MIN)), -element.largest(), "{element}");
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! A quantised tensor, and the checks that its parts fit each other.
+
+use super::Format;
+use crate::error::refuse;
+use crate::{DType, Result, Tensor};
+
+/// Values and their scales. An element stands for its value, times its block's scale, times any tensor scale.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Quantized<D = Vec<u8>> {
+    /// How the tensors below are to be read.
+    pub format: Format,
+    /// Codes, as `u8`: `[..., k]` of e4m3, or `[..., k / 2]` of e2m1 with the even element in the low four bits.
+    pub values: Tensor<D>,
+    /// One for each block, in the blocks' order: `f32`, or codes as `u8`.
+    pub scales: Tensor<D>,
+    /// NVFP4's second scale, as `f32`: one without dimensions, or one for each matrix of a stack.
+    pub tensor_scale: Option<Tensor<D>>,
+}
+
+impl<D> Quantized<D> {
+    /// Wraps tensors as they are. Fails if a shape or a type is not the format's.
+    pub fn new(format: Format, values: Tensor<D>, scales: Tensor<D>, tensor_scale: Option<Tensor<D>>) -> Result<Self> {
+        let quantized = Self { format, values, scales, tensor_scale };
+        quantized.check()?;
+        Ok(quantized)
+    }
+
+    /// The shape of the tensor that this stands for.
+    pub fn shape(&self) -> Vec<usize> {
+        let (element, ..) = self.format.parts();
+        let mut shape = self.values.shape.clone();
+        if let Some(k) = shape.last_mut() {
+            *k = k.saturating_mul(element.per_byte());
+        }
+        shape
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        let (format, shape) = (self.format, self.shape());
+        let (_, scale, block) = format.parts();
+        check_type("values", &self.values, DType::U8)?;
+        check_type("scales", &self.scales, scale.dtype())?;
+        let (given, grid) = (&self.scales.shape, block.grid("values", &shape)?);
+        if *given != grid {
+            refuse!(
+                Argument,
+                "`scales` has shape {given:?}; expected {grid:?}, as {format} has one for {block} of {shape:?}"
+            );
+        }
+        match &self.tensor_scale {
+            Some(tensor_scale) => check_tensor_scale(tensor_scale, format, &shape),
+            None if format == Format::Nvfp4 => refuse!(Argument, "`tensor_scale` is missing; {format} needs one"),
+            None => Ok(()),
+        }
+    }
+}
+
+pub(super) fn check_tensor_scale<D>(tensor_scale: &Tensor<D>, format: Format, shape: &[usize]) -> Result<()> {
+    if format != Format::Nvfp4 {
+        refuse!(Argument, "`tensor_scale` is given, but {format} has none; only nvfp4 does");
+    }
+    check_type("tensor_scale", tensor_scale, DType::F32)?;
+    let (given, stack) = (&tensor_scale.shape, &shape[..shape.len().saturating_sub(2)]);
+    if !given.is_empty() && given != stack {
+        let or = if stack.is_empty() { String::new() } else { format!(", or {stack:?} with one for each matrix") };
+        refuse!(Argument, "`tensor_scale` has shape {given:?}; expected []{or}");
+    }
+    Ok(())
+}
+
+fn check_type<D>(name: &str, tensor: &Tensor<D>, expected: DType) -> Result<()> {
+    if tensor.dtype != expected {
+        refuse!(Type, "`{name}` has type {}; expected {expected}", tensor.dtype);
+    }
+    Ok(())
+}
