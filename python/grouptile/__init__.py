@@ -9,6 +9,7 @@ from ._expert import expert_mlp
 from ._functional import apply, grouped_linear, grouped_wgrad, offsets
 from ._launch import Launched, record, synchronize
 from ._moe import moe
+from ._quantized import Quantized, dequantize, quantize
 from ._step import Step
 from ._tune import Trial, Tuned, tune
 
@@ -33,11 +34,13 @@ __all__ = [
     "Bound",
     "Epilogue",
     "Launched",
+    "Quantized",
     "Step",
     "Trial",
     "Tuned",
     "apply",
     "clamped_swiglu",
+    "dequantize",
     "expert_mlp",
     "geglu",
     "gelu",
@@ -47,6 +50,7 @@ __all__ = [
     "moe",
     "nn",
     "offsets",
+    "quantize",
     "record",
     "reglu",
     "relu",

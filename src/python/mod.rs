@@ -2,6 +2,7 @@
 
 mod call;
 mod program;
+mod quant;
 mod shortcut;
 mod tune;
 
@@ -42,6 +43,8 @@ mod _native {
     use super::call::{Prepared, check_offsets, gathers, prepare, synchronize};
     #[pymodule_export]
     use super::program::{Program, Schedule};
+    #[pymodule_export]
+    use super::quant::{dequantize, format_types, quantize, quantized_shape};
     #[pymodule_export]
     use super::shortcut::Shortcut;
     #[pymodule_export]
