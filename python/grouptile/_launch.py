@@ -1,4 +1,4 @@
-"""The one place where tensors meet the native library."""
+"""Where a call's tensors meet the native library."""
 
 from __future__ import annotations
 

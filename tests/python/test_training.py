@@ -110,7 +110,7 @@ def test_the_kernels_of_a_new_activation_compile_side_by_side(monkeypatch):
 
 def test_steps_leave_no_tensors_behind(device):
     def alive():
-        return sum(type(thing) is torch.Tensor for thing in gc.get_objects())
+        return [list(thing.shape) for thing in gc.get_objects() if type(thing) is torch.Tensor]
 
     layer = experts(device)
     step(layer, *batch(device))
@@ -121,6 +121,6 @@ def test_steps_leave_no_tensors_behind(device):
         for count in range(1, 100, 17):
             step(layer, *batch(device, count))
             layer(*batch(device, count))
-        assert alive() <= before
+        assert len(after := alive()) <= len(before), f"{before} became {after}"
     finally:
         gc.enable()
