@@ -19,15 +19,19 @@ struct Operands {
 {{/if}}
 };
 
-// Copies to the same place in each of a cluster's `blocks`.
-DEVICE void multicast(u32 blocks, u32 to, const TensorMap& map, u32 inner, u32 outer, Barrier& barrier) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%3,%4}], [%2], %5;"
-               ::"r"(to), "l"(&map), "r"(address(&barrier)), "r"(inner), "r"(outer), "h"(u16(2 * blocks - 1)) : "memory");
+// Copies to the same place in each of a cluster's `blocks`. A multicast is only for clusters of two or more.
+DEVICE void share(u32 blocks, u32 to, const TensorMap& map, u32 inner, u32 outer, Barrier& barrier) {
+  if (blocks == 1)
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3,%4}], [%2];"
+                 ::"r"(to), "l"(&map), "r"(address(&barrier)), "r"(inner), "r"(outer) : "memory");
+  else
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%3,%4}], [%2], 3;"
+                 ::"r"(to), "l"(&map), "r"(address(&barrier)), "r"(inner), "r"(outer) : "memory");
 }
-DEVICE void multicast(u32 blocks, u32 to, const TensorMap& map, Coordinates at, Barrier& barrier) {
-  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%3,%4,%5,%6,%7}], [%2], %8;"
-               ::"r"(to), "l"(&map), "r"(address(&barrier)), "r"(at.a), "r"(at.b), "r"(at.c), "r"(at.d), "r"(at.e),
-                 "h"(u16(2 * blocks - 1)) : "memory");
+DEVICE void share(u32 blocks, u32 to, const TensorMap& map, Coordinates at, Barrier& barrier) {
+  if (blocks == 1) return copy_to_shared(to, map, at, barrier, AS_USUAL);
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%3,%4,%5,%6,%7}], [%2], 3;"
+               ::"r"(to), "l"(&map), "r"(address(&barrier)), "r"(at.a), "r"(at.b), "r"(at.c), "r"(at.d), "r"(at.e) : "memory");
 }
 
 // The loads of one stage of one block.
@@ -47,13 +51,13 @@ struct Loader {
         copy_to_shared(to + atom * ATOM_BYTES, operands.panels[0], clipped(col + atom * ATOM, 0, t.start + depth, t.start + t.size), full, AS_USUAL);
   }
 
-  DEVICE void load_rows(u32 height, u32 to) const {
+  DEVICE void load_rows(u32 blocks, u32 height, u32 to) const {
     const u32 skip = rank * DEPTH / 2;
 #pragma unroll
     for (u32 atom = 0; atom * ATOM < MAX_ROWS; ++atom)
       if (atom * ATOM < height)
-        multicast(p.cluster, to + atom * ATOM_BYTES + skip * 128, operands.rows[0],
-                  clipped(t.tile.row + atom * ATOM, 0, t.start + depth + skip, t.start + t.size), full);
+        share(blocks, to + atom * ATOM_BYTES + skip * 128, operands.rows[0],
+              clipped(t.tile.row + atom * ATOM, 0, t.start + depth + skip, t.start + t.size), full);
   }
 {{else}}
   // A panel of pairs is 64 first halves, then the 64 second halves, so that one thread ends up with both. Only when the
@@ -78,9 +82,9 @@ struct Loader {
     }
   }
 
-  DEVICE void load_rows(u32 height, u32 to) const {
+  DEVICE void load_rows(u32 blocks, u32 height, u32 to) const {
     const u32 skip = rank * height / 2;
-    multicast(p.cluster, to + skip * 128, operands.rows[height / STEP - 1], depth, t.tile.row + skip, full);
+    share(blocks, to + skip * 128, operands.rows[height / STEP - 1], depth, t.tile.row + skip, full);
   }
 {{/if}}
 
@@ -96,11 +100,11 @@ struct Loader {
         load_panel(col, halves, to + panel * PANEL_BYTES), bytes += halves * PANEL_BYTES / 2;
       }
     }
-    if constexpr (!GATHERS_ROWS) load_rows(height, to + PANELS * PANEL_BYTES);
+    if constexpr (!GATHERS_ROWS) load_rows(WHOLE ? 2 : p.cluster, height, to + PANELS * PANEL_BYTES);
     arrive_expecting(full, bytes);
   }
 };
 
 DEVICE bool is_whole(const Problem& p, const Ticket& t, u32 rank) {
-  return halves_at(p, t.part(rank, PANELS - 1).col) == 2 && (!WGRAD || t.height() == MAX_ROWS);
+  return p.cluster == 2 && halves_at(p, t.part(rank, PANELS - 1).col) == 2 && (!WGRAD || t.height() == MAX_ROWS);
 }

@@ -57,9 +57,12 @@ DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait;" ::: "memory"); }
 
-// Sends a ticket to every block of the cluster, a block a lane.
+// Sends a ticket to every block of the cluster, a block a lane. `st.async` is only for clusters of two or more.
 DEVICE void post(const Problem& p, u32 turn, const Ticket& t) {
-  if (u32 rank = lane_id(); rank < p.cluster)
+  const u32 rank = lane_id();
+  if (rank >= p.cluster) return;
+  if (p.cluster == 1) SHARED.tickets[turn % TICKETS] = t, arrive(SHARED.posted[turn % TICKETS]);
+  else
     asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], 32;"
                  "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%1], {%2,%3,%4,%5}, [%0];"
                  "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%1 + 16], {%6,%7,%8,%9}, [%0];"

@@ -222,6 +222,12 @@ def soak(threads, workers, seeds, sample_every):
         run.result()
 
 
+def keep_no_freed_memory():
+    """glibc raises both thresholds as large blocks are freed, and then keeps up to 64 MiB for each thread."""
+    trim_threshold, mmap_threshold = -1, -3
+    assert all(ctypes.CDLL(None).mallopt(threshold, MIB) for threshold in (trim_threshold, mmap_threshold))
+
+
 def memory():
     """Resident bytes on the host, bytes in PyTorch's device tensors, and device bytes outside its allocator."""
     gt.synchronize()
@@ -235,6 +241,7 @@ def memory():
 
 @pytest.mark.gpu
 def test_20000_launches_give_no_wrong_value_touch_no_guard_and_leak_nothing():
+    keep_no_freed_memory()
     workers = hire("cuda", most_rows=3000)
     with ThreadPoolExecutor(THREADS) as threads:
         soak(threads, workers, range(4000), sample_every=100)
