@@ -88,6 +88,15 @@ impl Tensor {
 }
 
 impl<D: AsRef<[u8]>> Tensor<D> {
+    /// The tensor that the caller knows as `name`, if it has enough bytes.
+    pub(crate) fn readable(&self, name: &str) -> Result<&Self> {
+        let (has, needs) = (self.data.as_ref().len(), self.span());
+        if has < needs {
+            refuse!(Argument, "`{name}` has {has} bytes; its shape and strides need {needs}");
+        }
+        Ok(self)
+    }
+
     /// Borrows the bytes.
     pub fn view(&self) -> Tensor<&[u8]> {
         self.with_data(self.data.as_ref())

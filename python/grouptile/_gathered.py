@@ -7,6 +7,11 @@ from typing import TypeAlias
 from torch import Tensor
 
 
+def copy_rows(source: Tensor, index: Tensor) -> Tensor:
+    """`source[index]`, unseen by autograd."""
+    return source.detach().contiguous().index_select(0, index)
+
+
 class Gathered:
     """Stands in for `source[index]`. Kernels trust `index`, so it must come from `route`."""
 
@@ -26,7 +31,7 @@ class Gathered:
 
     def copy(self) -> Tensor:
         """`source[index]`, for a kernel that cannot gather."""
-        return self.source.detach().contiguous().index_select(0, self.index)
+        return copy_rows(self.source, self.index)
 
     def blank(self) -> Tensor:
         return self.source.new_empty(self.shape)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ._dispatch import define_kernel
+from ._gathered import copy_rows
 from ._launch import is_watched
 
 
@@ -52,7 +53,7 @@ def _route_fake(ids: Tensor, groups: int) -> tuple[Tensor, ...]:
 
 
 def _gather(source: Tensor, index: Tensor, again: bool) -> Tensor:
-    return source.detach().contiguous().index_select(0, index)
+    return copy_rows(source, index)
 
 
 def _combine(y: Tensor, rows: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ use super::{console, device, memory};
 use crate::call::Checked;
 use crate::error::refuse;
 use crate::gpu::Gpu;
+use crate::plan::planned_lines;
 use crate::schedule::Lines;
 use crate::{Call, Itinerary, Result, Tensor, Tile};
 
@@ -81,6 +82,6 @@ fn note_on_tuning(gpu: &Gpu, call: &Call<()>, planned: &str) -> Result<String> {
     gpu.winners.complete(&mut checked)?;
     let mut tuned = call.clone();
     tuned.options.schedule = Some(Arc::new(checked.lines.into()));
-    let changes = Lines::parse(&Itinerary::new(&tuned, &[], gpu.sms())?.lines)?.changes_from(&Lines::parse(planned)?);
+    let changes = planned_lines(&tuned, gpu.sms())?.changes_from(&Lines::parse(planned)?);
     Ok(if changes.is_empty() { changes } else { format!("# On this card, tuning has changed that to: {changes}\n\n") })
 }

@@ -9,7 +9,6 @@ mod product;
 use std::ops::Range;
 
 use crate::call::{Checked, Operands, group_ends};
-use crate::error::refuse;
 use crate::{Call, Error, Result, Tensor};
 
 /// Rows that one task works on. It is fixed, so that results do not depend on the number of threads.
@@ -43,12 +42,7 @@ pub fn run<D: AsRef<[u8]>>(call: &Call<D>) -> Result<Vec<(String, Tensor)>> {
 
 /// The call on borrowed bytes, if each tensor has enough of them.
 pub(crate) fn borrowed<D: AsRef<[u8]>>(call: &Call<D>) -> Result<Call<&[u8]>> {
-    call.try_map(|name, tensor| match (tensor.data.as_ref().len(), tensor.span()) {
-        (has, needs) if has < needs => {
-            refuse!(Argument, "`{name}` has {has} bytes; its shape and strides need {needs}")
-        }
-        _ => Ok(tensor.view()),
-    })
+    call.try_map(|name, tensor| Ok(tensor.readable(name)?.view()))
 }
 
 fn ranges(ends: &[usize]) -> Vec<Range<usize>> {

@@ -161,18 +161,27 @@ pub struct Itinerary {
 impl Itinerary {
     /// What a card with `sms` multiprocessors will do with a call whose groups end at `ends`.
     pub fn new<D>(call: &Call<D>, ends: &[usize], sms: u32) -> Result<Self> {
-        let (checked, plan) = (Checked::new(call)?, Plan::new(call)?);
-        let Some(ring) = &plan.ring else { refuse!(Argument, "only a GEMM has a schedule") };
-        let shape = Shape::new(&plan, &checked, sms)?;
-        let tiles = plan.walk.tiles(&shape, ends);
-        let Lines { spare, reduce, .. } = checked.lines;
-        let lines = Lines {
-            backend: Some(plan.variant.backend),
-            cluster: Some(shape.cluster),
-            spare: spare.or(Some(0)),
-            reduce,
-            ..tiling::lines(&plan.walk, ring, &plan.dock)
-        };
-        Ok(Self { lines: lines.to_string(), tiles })
+        let (plan, shape, lines) = schedule(call, sms)?;
+        Ok(Self { lines: lines.to_string(), tiles: plan.walk.tiles(&shape, ends) })
     }
+}
+
+/// The lines of a call's [`Itinerary`], without its tiles.
+pub fn planned_lines<D>(call: &Call<D>, sms: u32) -> Result<Lines> {
+    schedule(call, sms).map(|(.., lines)| lines)
+}
+
+fn schedule<D>(call: &Call<D>, sms: u32) -> Result<(Plan, Shape, Lines)> {
+    let (checked, plan) = (Checked::new(call)?, Plan::new(call)?);
+    let Some(ring) = &plan.ring else { refuse!(Argument, "only a GEMM has a schedule") };
+    let shape = Shape::new(&plan, &checked, sms)?;
+    let Lines { spare, reduce, .. } = checked.lines;
+    let lines = Lines {
+        backend: Some(plan.variant.backend),
+        cluster: Some(shape.cluster),
+        spare: spare.or(Some(0)),
+        reduce,
+        ..tiling::lines(&plan.walk, ring, &plan.dock)
+    };
+    Ok((plan, shape, lines))
 }

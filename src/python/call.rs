@@ -23,13 +23,13 @@ type Settings<'py> = (PyBackedStr, Option<bool>, bool, Option<Bound<'py, Schedul
 /// Where a GEMM's first and second operand lie.
 const SIDES: [Side; 2] = [Side::Rows, Side::Panels];
 
-fn tensor((address, dtype, shape, strides): Described) -> Tensor<DevicePtr> {
+pub(super) fn tensor((address, dtype, shape, strides): Described) -> Tensor<DevicePtr> {
     Tensor { data: DevicePtr(address), dtype: DType::ALL[dtype], shape, strides }
 }
 
 /// # Safety
 /// The tensor must describe host memory that outlives `'a`.
-unsafe fn on_host<'a>(tensor: &Tensor<DevicePtr>) -> Tensor<&'a [u8]> {
+pub(super) unsafe fn on_host<'a>(tensor: &Tensor<DevicePtr>) -> Tensor<&'a [u8]> {
     tensor.with_data(match tensor.span() {
         0 => &[][..],
         // SAFETY: the caller vouches for the memory.

@@ -5,30 +5,31 @@
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
 
+use super::call;
 use crate::error::refuse;
+use crate::gpu::DevicePtr;
 use crate::quant::{self, Format, Quantized};
 use crate::{DType, Result, Tensor};
 
 /// A tensor, and its address, type, shape and strides. The type is an index into [`DType::ALL`].
-type Held<'py> = (Bound<'py, PyAny>, usize, usize, Vec<usize>, Vec<usize>);
+type Held<'py> = (Bound<'py, PyAny>, u64, usize, Vec<usize>, Vec<usize>);
 
 /// The bytes and the shape of a row-major tensor.
 type Made<'py> = (Bound<'py, PyByteArray>, Vec<usize>);
 
-fn tensor((_, address, dtype, shape, strides): Held) -> Tensor<usize> {
-    Tensor { data: address, dtype: DType::ALL[dtype], shape, strides }
+fn tensor((_, address, dtype, shape, strides): Held) -> Tensor<DevicePtr> {
+    call::tensor((address, dtype, shape, strides))
 }
 
 /// # Safety
 /// The address must be 0, or that of host memory which outlives `'a`.
 unsafe fn on_host<'a>(name: &str, held: Held) -> Result<Tensor<&'a [u8]>> {
     let tensor = tensor(held);
-    Ok(tensor.with_data(match (tensor.data, tensor.span()) {
-        (_, 0) => &[][..],
-        (0, _) => refuse!(Argument, "`{name}` has no memory; expected a tensor whose storage is allocated"),
-        // SAFETY: the caller vouches for the memory.
-        (address, bytes) => unsafe { std::slice::from_raw_parts(address as *const u8, bytes) },
-    }))
+    if tensor.data == DevicePtr(0) && tensor.span() > 0 {
+        refuse!(Argument, "`{name}` has no memory; expected a tensor whose storage is allocated");
+    }
+    // SAFETY: the caller vouches for the memory.
+    Ok(unsafe { call::on_host(&tensor) })
 }
 
 fn made(py: Python, tensor: Tensor) -> PyResult<Made> {

@@ -38,7 +38,7 @@ pub fn quantize<D: AsRef<[u8]>>(x: &Tensor<D>, format: Format, tensor_scale: Opt
     let mut values = Tensor::zeros(DType::U8, &packed(&x.shape, format)?)?;
 
     let mut amaxes = collected("scales", &Tensor::zeros(DType::F32, &grid)?, |zero| zero as f32)?;
-    for (index, value) in readable("x", x)?.values().enumerate() {
+    for (index, value) in x.readable("x")?.values().enumerate() {
         let amax = &mut amaxes[block_of(index)];
         *amax = scale::amax(*amax, value as f32);
     }
@@ -114,18 +114,8 @@ fn collected<D: AsRef<[u8]>, T>(name: &str, tensor: &Tensor<D>, convert: impl Fn
     if elements.try_reserve_exact(tensor.count()).is_err() {
         refuse!(Argument, "there is not enough memory for `{name}` of shape {:?}", tensor.shape);
     }
-    elements.extend(readable(name, tensor)?.values().map(convert));
+    elements.extend(tensor.readable(name)?.values().map(convert));
     Ok(elements)
-}
-
-/// The tensor, if it has enough bytes.
-fn readable<'a, D: AsRef<[u8]>>(name: &str, tensor: &'a Tensor<D>) -> Result<&'a Tensor<D>> {
-    match (tensor.data.as_ref().len(), tensor.span()) {
-        (has, needs) if has < needs => {
-            refuse!(Argument, "`{name}` has {has} bytes; its shape and strides need {needs}")
-        }
-        _ => Ok(tensor),
-    }
 }
 
 #[cfg(test)]

@@ -4,8 +4,9 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use crate::call::Checked;
+use crate::plan::planned_lines;
 use crate::schedule::{Lines, TileShape};
-use crate::{Call, Itinerary, Result};
+use crate::{Call, Result};
 
 const TILE_ROWS: [u32; 5] = [192, 160, 128, 96, 64];
 
@@ -54,7 +55,7 @@ pub struct Candidates<D> {
 
 impl<D> Candidates<D> {
     pub fn new(call: Call<D>, sms: u32) -> Result<Self> {
-        let (written, planned) = (Checked::new(&call)?.lines, plan(&call, sms)?);
+        let (written, planned) = (Checked::new(&call)?.lines, planned_lines(&call, sms)?);
         let default = Candidate { asked: Lines::default(), planned: planned.clone(), changes: String::new() };
         Ok(Self { default, call, sms, written, seen: [planned].into() })
     }
@@ -80,14 +81,9 @@ impl<D> Candidates<D> {
         // An order would otherwise turn mixing off.
         lines.mix = lines.mix.or(self.default.planned.mix);
         self.call.options.schedule = Some(Arc::new(lines.into()));
-        let planned = plan(&self.call, self.sms).ok().filter(|planned| self.seen.insert(planned.clone()))?;
+        let planned = planned_lines(&self.call, self.sms).ok().filter(|planned| self.seen.insert(planned.clone()))?;
         Some(Candidate { asked, changes: planned.changes_from(&self.default.planned), planned })
     }
-}
-
-/// The lines that `grouptile schedule` prints.
-fn plan<D>(call: &Call<D>, sms: u32) -> Result<Lines> {
-    Lines::parse(&Itinerary::new(call, &[], sms)?.lines)
 }
 
 #[cfg(test)]
