@@ -46,7 +46,7 @@ mod tensor;
 pub mod tune;
 mod words;
 
-pub use call::{Call, Options, Pairs};
+pub use call::{Call, Operand, Options, Pairs};
 pub use dtype::DType;
 pub use epilogue::{Backward, Epilogue};
 pub use error::{Error, Result};

@@ -1,8 +1,9 @@
 //! Checks a call's names, types and shapes against each other.
 
-use super::{Argument, Call, Operands, Pairs, offsets};
+use super::{Argument, Call, Operand, Operands, Pairs, Wanted, offsets, operand};
 use crate::error::{hint, refuse};
 use crate::ir::{Along, Axes, Input};
+use crate::quant::{Format, Quantized};
 use crate::schedule::Lines;
 use crate::{DType, Result, Tensor, determinism};
 
@@ -24,22 +25,28 @@ pub struct Sizes {
 pub struct Checked<'a, D> {
     pub call: &'a Call<D>,
     pub sizes: Sizes,
-    /// The operands' type.
+    /// The operands' type: that of `x` if they differ, and bf16 if `x` came quantised.
     pub dtype: DType,
+    /// The formats that a GEMM multiplies its two operands in.
+    pub formats: [Option<Format>; 2],
     /// For each input of the epilogue, what was passed. The product's place is empty.
     pub inputs: Vec<Option<&'a Argument<D>>>,
-    /// For each output of the epilogue, its type and shape if it is wanted.
+    /// For each output of the epilogue, its type and shape if it is wanted. One that is to be quantised is f32.
     pub outputs: Vec<Option<Tensor<()>>>,
+    /// For each output of the epilogue, its parts if it is wanted in a low-precision format.
+    pub quantized: Vec<Option<Quantized<()>>>,
     /// The schedule, with `reduce` decided.
     pub lines: Lines,
 }
 
 impl<'a, D> Checked<'a, D> {
     pub fn new(call: &'a Call<D>) -> Result<Self> {
-        let (sizes, dtype) = operands(call)?;
-        let mut checked = Self { call, sizes, dtype, inputs: Vec::new(), outputs: Vec::new(), lines: lines(call)? };
+        let formats = formats(call)?;
+        let (sizes, dtype) = operands(call, formats)?;
+        let (inputs, outputs, quantized) = Default::default();
+        let mut checked = Self { call, sizes, dtype, formats, inputs, outputs, quantized, lines: lines(call)? };
         checked.inputs = checked.bind_inputs()?;
-        checked.outputs = checked.choose_outputs()?;
+        checked.choose_outputs()?;
 
         if let Some(places) = call.places.as_ref().filter(|places| places.len() != sizes.groups) {
             refuse!(Argument, "{} matrices are listed; expected {}, one for each group", places.len(), sizes.groups);
@@ -68,9 +75,30 @@ impl<'a, D> Checked<'a, D> {
         Ok(checked)
     }
 
+    /// The tensors that the call gives, with a quantised output as its parts.
     pub fn named_outputs(&self) -> Vec<(String, Tensor<()>)> {
-        let outputs = self.call.epilogue.outputs().iter().zip(&self.outputs);
-        outputs.filter_map(|(output, wanted)| Some((output.name.clone(), wanted.clone()?))).collect()
+        let mut named = Vec::new();
+        for ((output, wanted), quantized) in self.call.epilogue.outputs().iter().zip(&self.outputs).zip(&self.quantized)
+        {
+            match quantized {
+                Some(quantized) => named.extend(quantized.clone().into_parts(&output.name)),
+                None => named.extend(wanted.clone().map(|wanted| (output.name.clone(), wanted))),
+            }
+        }
+        named
+    }
+
+    /// The tensor-wide scale that is given for a quantised output, if any.
+    pub fn tensor_scale(&self, output: usize) -> Option<Argument<&'a D>> {
+        let (declared, inputs) = (&self.call.epilogue.outputs()[output], self.call.epilogue.inputs());
+        let is_as_declared = self.quantized[output].as_ref().map(|parts| parts.format) == declared.format;
+        let name = declared.tensor_scale.as_ref().filter(|_| is_as_declared)?;
+        let index = inputs.iter().position(|input| input.name == *name)?;
+        match self.inputs[index] {
+            Some(Argument::Tensor(tensor)) => Some(Argument::Tensor(tensor.with_data(&tensor.data))),
+            Some(&Argument::Number(number)) => Some(Argument::Number(number)),
+            None => inputs[index].default.map(Argument::Number),
+        }
     }
 
     fn shape(&self, axes: Axes) -> Vec<usize> {
@@ -129,23 +157,41 @@ impl<'a, D> Checked<'a, D> {
         Ok(())
     }
 
-    fn choose_outputs(&self) -> Result<Vec<Option<Tensor<()>>>> {
+    fn choose_outputs(&mut self) -> Result<()> {
         let declared = self.call.epilogue.outputs();
-        let mut dtypes = vec![self.call.wanted.is_none().then_some(None); declared.len()];
-        for (name, dtype) in self.call.wanted.iter().flatten() {
+        let mut asked = vec![self.call.wanted.is_none().then_some(Wanted::AsDeclared); declared.len()];
+        for &(ref name, wanted) in self.call.wanted.iter().flatten() {
             let Some(index) = declared.iter().position(|output| output.name == *name) else {
                 let hint = hint(name, declared.iter().map(|output| output.name.as_str()));
                 refuse!(Argument, "`{}` has no output `{name}`; {hint}", self.call.epilogue.name());
             };
-            if let Some(dtype) = dtype.filter(|dtype| !dtype.is_float()) {
-                refuse!(Type, "the output `{name}` was asked for as {dtype}; expected a floating-point type");
+            let has_rows = declared[index].axes.is_element() && !matches!(self.call.operands, Operands::Wgrad { .. });
+            match wanted {
+                Wanted::Plain(dtype) if !dtype.is_float() => {
+                    refuse!(Type, "the output `{name}` was asked for as {dtype}; expected a floating-point type")
+                }
+                Wanted::Quantized(format) if !has_rows => {
+                    refuse!(Type, "the output `{name}` was asked for as {format}; only one by row and col can be")
+                }
+                Wanted::Quantized(Format::Fp8Block128x128) => refuse!(
+                    Type,
+                    "the output `{name}` was asked for as fp8_128x128, whose blocks would span groups; expected fp8_1x128"
+                ),
+                _ => asked[index] = Some(wanted),
             }
-            dtypes[index] = Some(*dtype);
         }
-        let described = declared.iter().zip(dtypes).map(|(output, dtype)| {
-            Some(Tensor::new((), dtype?.unwrap_or(output.dtype_for(self.dtype)), &self.shape(output.axes)))
-        });
-        Ok(described.collect())
+        for (output, asked) in declared.iter().zip(asked) {
+            let shape = self.shape(output.axes);
+            let (dtype, format) = match (asked, output.format) {
+                (None, _) => (None, None),
+                (Some(Wanted::Plain(dtype)), _) => (Some(dtype), None),
+                (Some(Wanted::Quantized(format)), _) | (_, Some(format)) => (Some(DType::F32), Some(format)),
+                (Some(Wanted::AsDeclared), None) => (Some(output.dtype_for(self.dtype)), None),
+            };
+            self.outputs.push(dtype.map(|dtype| Tensor::new((), dtype, &shape)));
+            self.quantized.push(format.map(|format| Quantized::layout(&output.name, format, &shape)).transpose()?);
+        }
+        Ok(())
     }
 }
 
@@ -160,7 +206,27 @@ fn lines<D>(call: &Call<D>) -> Result<Lines> {
     Ok(lines)
 }
 
-fn operands<D>(call: &Call<D>) -> Result<(Sizes, DType)> {
+fn formats<D>(call: &Call<D>) -> Result<[Option<Format>; 2]> {
+    let precision = call.options.precision;
+    let (activations, weights) = (precision.map(|p| p.activations()), precision.map(|p| p.weights()));
+    match &call.operands {
+        Operands::Linear { x, w } => {
+            let [of_x, of_w] = [x, w].map(|operand| operand.quantized().map(|quantized| quantized.format));
+            let formats = [of_x.or(activations), of_w.or(weights)];
+            if formats[1].is_some() && call.places.is_some() {
+                refuse!(
+                    Argument,
+                    "`w` is a list of matrices; expected one stack, as it is multiplied in low precision"
+                );
+            }
+            operand::check_formats(x, w, formats).map(|()| formats)
+        }
+        Operands::Wgrad { .. } => Ok([activations; 2]),
+        Operands::Stored(_) => Ok([None; 2]),
+    }
+}
+
+fn operands<D>(call: &Call<D>, formats: [Option<Format>; 2]) -> Result<(Sizes, DType)> {
     let product = &call.epilogue.inputs()[0];
     let groups = match &call.offs {
         Some(offs) => offsets::check_layout(offs).and_then(|()| extents::<_, 1>("offs", offs, "[groups]"))?[0],
@@ -168,6 +234,8 @@ fn operands<D>(call: &Call<D>) -> Result<(Sizes, DType)> {
     };
     let (first, dtype, [rows, n, k]) = match &call.operands {
         Operands::Linear { x, w } => {
+            let dtype = linear_type(x, w, formats)?;
+            let (x, w) = (&x.described(), &w.described());
             let ([rows, k], [experts, n, depth]) = (extents("x", x, "[rows, k]")?, extents("w", w, "[groups, n, k]")?);
             if depth != k {
                 let fix =
@@ -186,12 +254,15 @@ fn operands<D>(call: &Call<D>) -> Result<(Sizes, DType)> {
                     "`offs` has {groups} elements; expected {experts}, an end row for each group of `w`{fix}"
                 );
             }
-            ("x", same_type(("x", x), ("w", w))?, [rows, n, k])
+            ("x", dtype, [rows, n, k])
         }
         Operands::Wgrad { dy, x } => {
             let ([rows, n], [others, k]) = (extents("dy", dy, "[rows, n]")?, extents("x", x, "[rows, k]")?);
             if others != rows {
                 refuse!(Argument, "`x` has shape {:?}; expected {rows} rows, as `dy` is {:?}", x.shape, dy.shape);
+            }
+            if formats[0].is_some() {
+                quantizable("dy", dy)?;
             }
             ("dy", same_type(("dy", dy), ("x", x))?, [rows, k, n])
         }
@@ -208,6 +279,23 @@ fn operands<D>(call: &Call<D>) -> Result<(Sizes, DType)> {
         refuse!(Argument, "`{owner}` has n = {n}; expected an even number, for `{product}`");
     }
     Ok((Sizes { groups, rows, cols: n / product.axes.halves(), k }, dtype))
+}
+
+fn linear_type<D>(x: &Operand<D>, w: &Operand<D>, formats: [Option<Format>; 2]) -> Result<DType> {
+    if let (Some(x), Some(w), [None, None]) = (x.plain(), w.plain(), formats) {
+        return same_type(("x", x), ("w", w));
+    }
+    for (name, operand) in [("x", x), ("w", w)] {
+        operand.plain().map(|tensor| quantizable(name, tensor)).transpose()?;
+    }
+    Ok(x.plain().map_or(DType::Bf16, |x| x.dtype))
+}
+
+fn quantizable<D>(name: &str, tensor: &Tensor<D>) -> Result<()> {
+    if !matches!(tensor.dtype, DType::Bf16 | DType::F16 | DType::F32) {
+        refuse!(Type, "`{name}` has type {}; expected bf16, f16 or f32, in a low-precision GEMM", tensor.dtype);
+    }
+    Ok(())
 }
 
 fn well_formed<D>(name: &str, tensor: &Tensor<D>) -> Result<()> {

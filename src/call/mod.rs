@@ -2,15 +2,18 @@
 
 mod checked;
 mod offsets;
+mod operand;
 mod pairs;
 
 pub(crate) use checked::{Checked, Sizes};
 pub(crate) use offsets::bad_offsets;
 pub(crate) use offsets::group_ends;
+pub use operand::Operand;
 pub use pairs::Pairs;
 
 use crate::gpu::DevicePtr;
 use crate::plan::Side;
+use crate::quant::{Format, Precision};
 use crate::{Arch, DType, Epilogue, Kernel, Result, Schedule, Tensor};
 
 /// An operation on tensors whose bytes are `D`. Give it to [`cpu::run`](crate::cpu::run),
@@ -21,7 +24,7 @@ pub struct Call<D> {
     pub(crate) operands: Operands<D>,
     pub(crate) offs: Option<Tensor<D>>,
     pub(crate) inputs: Vec<(String, Argument<D>)>,
-    wanted: Option<Vec<(String, Option<DType>)>>,
+    wanted: Option<Vec<(String, Wanted)>>,
     /// Where each group's matrix lies, if they are not stacked.
     pub(crate) places: Option<Vec<DevicePtr>>,
     pub(crate) gather: Option<Gather>,
@@ -32,9 +35,17 @@ pub struct Call<D> {
 /// Where the epilogue's first input comes from.
 #[derive(Clone, Debug)]
 pub(crate) enum Operands<D> {
-    Linear { x: Tensor<D>, w: Tensor<D> },
+    Linear { x: Operand<D>, w: Operand<D> },
     Wgrad { dy: Tensor<D>, x: Tensor<D> },
     Stored(Tensor<D>),
+}
+
+/// The type that an output is asked for in.
+#[derive(Clone, Copy, Debug)]
+enum Wanted {
+    AsDeclared,
+    Plain(DType),
+    Quantized(Format),
 }
 
 /// Says that row `r` of an operand is row `index[r]` of the matrix at its address, which is contiguous, under 2 GB,
@@ -65,6 +76,9 @@ pub struct Options {
     pub schedule: Option<std::sync::Arc<Schedule>>,
     /// Whose `schedule` block applies. By default `fc1`'s, or `dw1`'s for a weight gradient.
     pub kernel: Option<Kernel>,
+    /// Quantises those of a GEMM's operands that are not yet, in blocks along the product's length. A weight
+    /// gradient's blocks start at each group's first row.
+    pub precision: Option<Precision>,
     /// The card that [`Plan::new`](crate::Plan::new) plans for. A GPU plans for itself.
     pub arch: Arch,
     /// Makes the kernel record its walk and its timeline.
@@ -87,7 +101,18 @@ impl<D> Call<D> {
 
     /// `epilogue(x @ w[group].T)`, for `x[rows, k]`, `w[groups, n, k]` and each group's end row in `offs[groups]`.
     pub fn linear(epilogue: &Epilogue, x: Tensor<D>, w: Tensor<D>, offs: Tensor<D>) -> Self {
-        Self::new(epilogue.clone(), Operands::Linear { x, w }, Some(offs))
+        Self::quantized_linear(epilogue, x, w, offs)
+    }
+
+    /// The same where `x`, `w` or both may be [`Quantized`](crate::quant::Quantized). If `x` is, outputs are bf16 by
+    /// default.
+    pub fn quantized_linear(
+        epilogue: &Epilogue,
+        x: impl Into<Operand<D>>,
+        w: impl Into<Operand<D>>,
+        offs: Tensor<D>,
+    ) -> Self {
+        Self::new(epilogue.clone(), Operands::Linear { x: x.into(), w: w.into() }, Some(offs))
     }
 
     /// `dy.T @ x` over each group's rows, for `dy[rows, n]` and `x[rows, k]`. The output is `dw[groups, n, k]`.
@@ -117,7 +142,13 @@ impl<D> Call<D> {
 
     /// Asks for an output, in its own type or in `dtype`. Once any is asked for, the others are not computed.
     pub fn output(mut self, name: &str, dtype: Option<DType>) -> Self {
-        self.wanted.get_or_insert_default().push((name.to_owned(), dtype));
+        self.wanted.get_or_insert_default().push((name.to_owned(), dtype.map_or(Wanted::AsDeclared, Wanted::Plain)));
+        self
+    }
+
+    /// Asks for a per-element output in a low-precision format.
+    pub fn quantized_output(mut self, name: &str, format: Format) -> Self {
+        self.wanted.get_or_insert_default().push((name.to_owned(), Wanted::Quantized(format)));
         self
     }
 
@@ -132,7 +163,8 @@ impl<D> Call<D> {
         self.options.kernel.unwrap_or(usual)
     }
 
-    /// Checks the call, and gives the name, type and shape of each output, in the epilogue's order.
+    /// Checks the call, and gives the name, type and shape of each output, in the epilogue's order. A quantised
+    /// one comes as its parts: `NAME` for the codes, `NAME.scales`, and in NVFP4 `NAME.tensor_scale`.
     pub fn outputs(&self) -> Result<Vec<(String, Tensor<()>)>> {
         Ok(Checked::new(self)?.named_outputs())
     }
@@ -143,7 +175,9 @@ impl<D> Call<D> {
         mut convert: impl FnMut(&str, &'a Tensor<D>) -> Result<Tensor<E>>,
     ) -> Result<Call<E>> {
         let operands = match &self.operands {
-            Operands::Linear { x, w } => Operands::Linear { x: convert("x", x)?, w: convert("w", w)? },
+            Operands::Linear { x, w } => {
+                Operands::Linear { x: x.try_map("x", &mut convert)?, w: w.try_map("w", &mut convert)? }
+            }
             Operands::Wgrad { dy, x } => Operands::Wgrad { dy: convert("dy", dy)?, x: convert("x", x)? },
             Operands::Stored(stored) => Operands::Stored(convert(&self.epilogue.inputs()[0].name, stored)?),
         };

@@ -182,6 +182,8 @@ impl<'a> Body<'a, '_> {
             axes: axes.unwrap_or_default(),
             reduction,
             dtype,
+            format: None,
+            tensor_scale: None,
             values: values.unwrap_or_default(),
         }
     }

@@ -31,7 +31,12 @@ pub fn run<D: AsRef<[u8]>>(call: &Call<D>) -> Result<Vec<(String, Tensor)>> {
     pool.map_err(|cause| Error::Unavailable(format!("cannot start the CPU's threads: {cause}")))?.install(
         || match &call.operands {
             Operands::Stored(stored) => interpret::run(&checked, stored, &groups),
-            Operands::Linear { x, w } => interpret::run(&checked, &product::linear(x, w, &groups)?.view(), &groups),
+            Operands::Linear { x, w } => {
+                let (Some(x), Some(w)) = (x.plain(), w.plain()) else {
+                    return Err(Error::Unavailable("the CPU does not multiply quantised operands".into()));
+                };
+                interpret::run(&checked, &product::linear(x, w, &groups)?.view(), &groups)
+            }
             Operands::Wgrad { dy, x } => {
                 let stacked: Vec<_> = (1..=sizes.groups).map(|group| group * sizes.k).collect();
                 interpret::run(&checked, &product::wgrad(dy, x, &groups)?.view(), &ranges(&stacked))

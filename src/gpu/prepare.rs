@@ -32,6 +32,9 @@ pub fn launch(gpu: &Arc<Gpu>, call: &Call<DevicePtr>) -> Result<Launch> {
     let halves = plan.formula.inputs[0].axes.halves();
     let operands = match (&call.operands, plan.variant.form) {
         (Operands::Linear { x, w }, form) => {
+            let (Some(x), Some(w)) = (x.plain(), w.plain()) else {
+                refuse!(Unavailable, "the GPU does not multiply quantised operands")
+            };
             let by_line = form == Form::Rows { transposed: false };
             Some([
                 stager.grouped(Layout::weights(w, halves, call.options.pairs), w.dtype, by_line, false)?,

@@ -57,6 +57,8 @@ pub fn derive(forward: &Formula, lead: Lead, rebuild: bool) -> Backward {
             axes: input.axes,
             reduction: (!input.axes.is_element()).then_some(Reduction::Sum),
             dtype: None,
+            format: None,
+            tensor_scale: None,
             values: (0..input.axes.halves()).map(|half| pass.of_input(index, half, input)).collect(),
         });
     }

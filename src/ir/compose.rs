@@ -32,6 +32,8 @@ impl Formula {
             axes,
             reduction: None,
             dtype: None,
+            format: None,
+            tensor_scale: None,
             values,
         });
         keeping

@@ -17,6 +17,7 @@ pub use graph::{Graph, Node, Value};
 pub use op::{Binds, Op};
 
 use crate::DType;
+use crate::quant::Format;
 use crate::words::word_enum;
 
 word_enum! {
@@ -69,6 +70,10 @@ pub struct Output {
     pub reduction: Option<Reduction>,
     /// The type that it is marked with, if any.
     pub dtype: Option<DType>,
+    /// The low-precision format that it is marked with, if any.
+    pub format: Option<Format>,
+    /// The input that gives that format's tensor-wide scale, if any.
+    pub tensor_scale: Option<String>,
     /// One for each half.
     pub(crate) values: Vec<Value>,
 }

@@ -59,7 +59,10 @@ impl Variant {
     pub fn of<D>(checked: &Checked<D>, arch: Arch) -> Result<Self> {
         let (call, dtype) = (checked.call, checked.dtype);
         let (form, operand) = match &call.operands {
-            Operands::Linear { w, .. } => (Form::Rows { transposed: w.strides[1] == 1 && w.strides[2] != 1 }, "x"),
+            Operands::Linear { w, .. } => {
+                let strides = w.described().strides;
+                (Form::Rows { transposed: strides[1] == 1 && strides[2] != 1 }, "x")
+            }
             Operands::Wgrad { .. } => (Form::Wgrad, "dy"),
             Operands::Stored(_) => (Form::Stored, call.epilogue.inputs()[0].name.as_str()),
         };

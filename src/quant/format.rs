@@ -38,4 +38,15 @@ impl Format {
             Self::Nvfp4 => (Element::E2m1, Scale::E4m3, Block::Run(16)),
         }
     }
+
+    /// Whether its scales are float32. A product then applies them to its partial sums, as no 16-bit float holds a
+    /// value times such a scale.
+    pub(crate) const fn is_promoted(self) -> bool {
+        matches!(self.parts(), (_, Scale::F32, _))
+    }
+
+    /// Whether it has a scale for the whole tensor, which may be given.
+    pub(crate) const fn has_tensor_scale(self) -> bool {
+        matches!(self, Self::Fp8Tensor | Self::Nvfp4)
+    }
 }

@@ -1,4 +1,4 @@
-//! The FP8, MX and NVFP4 formats, bit for bit, on the CPU. No GEMM takes them.
+//! The FP8, MX and NVFP4 formats, bit for bit, on the CPU.
 //!
 //! ```
 //! use grouptile::quant::{Format, dequantize, quantize};
@@ -15,10 +15,12 @@
 mod block;
 mod element;
 mod format;
+mod precision;
 mod quantized;
 mod scale;
 
 pub use format::Format;
+pub use precision::Precision;
 pub use quantized::Quantized;
 
 use crate::error::refuse;
@@ -33,9 +35,10 @@ pub fn quantize<D: AsRef<[u8]>>(x: &Tensor<D>, format: Format, tensor_scale: Opt
         refuse!(Type, "`x` has type {}; expected bf16, f16 or f32", x.dtype);
     }
     let (element, scale, block) = format.parts();
-    let (grid, block_of) = (block.grid("x", &x.shape)?, block.of_element(&x.shape));
+    let (layout, block_of) = (Quantized::layout("x", format, &x.shape)?, block.of_element(&x.shape));
+    let grid = layout.scales.shape;
     let given = tensor_scale.map(|given| usable(given, format, &x.shape)).transpose()?;
-    let mut values = Tensor::zeros(DType::U8, &packed(&x.shape, format)?)?;
+    let mut values = Tensor::zeros(DType::U8, &layout.values.shape)?;
 
     let mut amaxes = collected("scales", &Tensor::zeros(DType::F32, &grid)?, |zero| zero as f32)?;
     for (index, value) in x.readable("x")?.values().enumerate() {
@@ -77,15 +80,6 @@ pub fn dequantize<D: AsRef<[u8]>>(quantized: &Quantized<D>, dtype: DType) -> Res
         let block = block_of(index);
         f64::from(element.decode(code)) * f64::from(inner[block]) * f64::from(outer(block))
     })
-}
-
-/// The shape of the bytes that hold a tensor of this shape.
-fn packed(shape: &[usize], format: Format) -> Result<Vec<usize>> {
-    let (element, ..) = format.parts();
-    match shape {
-        [rows @ .., k] if k % element.per_byte() == 0 => Ok([rows, &[k / element.per_byte()]].concat()),
-        _ => refuse!(Argument, "`x` has shape {shape:?}; expected an even last dimension, as {format} has two a byte"),
-    }
 }
 
 /// A copy of the caller's tensor scale, if a tensor of this shape can be quantised under it.

@@ -4,6 +4,9 @@ use super::Format;
 use crate::error::refuse;
 use crate::{DType, Result, Tensor};
 
+/// What follows a tensor's name in the names of its parts.
+const SUFFIXES: [&str; 3] = ["", ".scales", ".tensor_scale"];
+
 /// Values and their scales. An element stands for its value, times its block's scale, times any tensor scale.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -16,6 +19,23 @@ pub struct Quantized<D = Vec<u8>> {
     pub scales: Tensor<D>,
     /// NVFP4's second scale, as `f32`: one without dimensions, or one for each matrix of a stack.
     pub tensor_scale: Option<Tensor<D>>,
+}
+
+impl Quantized<()> {
+    /// The row-major parts that hold the tensor `name`, which has this `shape`.
+    pub(crate) fn layout(name: &str, format: Format, shape: &[usize]) -> Result<Self> {
+        let (element, scale, block) = format.parts();
+        let scales = Tensor::new((), scale.dtype(), &block.grid(name, shape)?);
+        let values = match shape {
+            [rows @ .., k] if k % element.per_byte() == 0 => [rows, &[k / element.per_byte()]].concat(),
+            _ => refuse!(
+                Argument,
+                "`{name}` has shape {shape:?}; expected an even last dimension, as {format} has two a byte"
+            ),
+        };
+        let tensor_scale = (format == Format::Nvfp4).then(|| Tensor::new((), DType::F32, &[]));
+        Ok(Self { format, values: Tensor::new((), DType::U8, &values), scales, tensor_scale })
+    }
 }
 
 impl<D> Quantized<D> {
@@ -36,7 +56,25 @@ impl<D> Quantized<D> {
         shape
     }
 
-    pub(super) fn check(&self) -> Result<()> {
+    /// The parts, called `NAME`, `NAME.scales` and `NAME.tensor_scale`.
+    pub(crate) fn into_parts(self, name: &str) -> impl Iterator<Item = (String, Tensor<D>)> {
+        let parts = [Some(self.values), Some(self.scales), self.tensor_scale];
+        SUFFIXES.into_iter().zip(parts).filter_map(move |(suffix, part)| Some((format!("{name}{suffix}"), part?)))
+    }
+
+    /// The same on other bytes. `convert` also gets each part's name.
+    pub(crate) fn try_map<'a, E>(
+        &'a self,
+        name: &str,
+        convert: &mut impl FnMut(&str, &'a Tensor<D>) -> Result<Tensor<E>>,
+    ) -> Result<Quantized<E>> {
+        let mut part = |index: usize, tensor| convert(&format!("{name}{}", SUFFIXES[index]), tensor);
+        let (values, scales) = (part(0, &self.values)?, part(1, &self.scales)?);
+        let tensor_scale = self.tensor_scale.as_ref().map(|scale| part(2, scale)).transpose()?;
+        Ok(Quantized { format: self.format, values, scales, tensor_scale })
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
         let (format, shape) = (self.format, self.shape());
         let (_, scale, block) = format.parts();
         check_type("values", &self.values, DType::U8)?;

@@ -1,0 +1,39 @@
+//! The switch that puts a whole GEMM in low precision.
+
+use super::Format;
+use crate::words::word_enum;
+
+word_enum! {
+    /// The formats that a GEMM's operands are quantised to, each in blocks along the product's length.
+    #[non_exhaustive]
+    pub enum Precision ("precision") {
+        /// DeepSeek-V3's: `fp8_1x128` for activations and gradients, and `fp8_128x128` for weights.
+        Fp8Block = "fp8_block",
+        /// `mxfp8` for all.
+        Mxfp8 = "mxfp8",
+        /// `mxfp4` for all.
+        Mxfp4 = "mxfp4",
+        /// `nvfp4` for all.
+        Nvfp4 = "nvfp4",
+    }
+}
+
+impl Precision {
+    /// The format of activations and their gradients.
+    pub const fn activations(self) -> Format {
+        match self {
+            Self::Fp8Block => Format::Fp8Block1x128,
+            Self::Mxfp8 => Format::Mxfp8,
+            Self::Mxfp4 => Format::Mxfp4,
+            Self::Nvfp4 => Format::Nvfp4,
+        }
+    }
+
+    /// The format of weights.
+    pub const fn weights(self) -> Format {
+        match self {
+            Self::Fp8Block => Format::Fp8Block128x128,
+            _ => self.activations(),
+        }
+    }
+}
