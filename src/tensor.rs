@@ -107,14 +107,17 @@ impl<D: AsRef<[u8]>> Tensor<D> {
     /// # Panics
     /// If `data` is shorter than [`span`](Self::span).
     pub fn values(&self) -> impl Iterator<Item = f64> + '_ {
-        (0..self.count()).map(|mut index| {
-            let mut offset = 0;
-            for (extent, stride) in self.shape.iter().zip(&self.strides).rev() {
-                offset += index % extent * stride;
-                index /= extent;
-            }
-            self.at(offset)
-        })
+        (0..self.count()).map(|index| self.at(self.offset(index)))
+    }
+
+    /// How many elements after the first lies the one at `index` in row-major order.
+    pub(crate) fn offset(&self, mut index: usize) -> usize {
+        let mut offset = 0;
+        for (extent, stride) in self.shape.iter().zip(&self.strides).rev() {
+            offset += index % extent * stride;
+            index /= extent;
+        }
+        offset
     }
 
     /// The element that lies `offset` elements after the first.

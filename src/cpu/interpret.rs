@@ -4,15 +4,13 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::{chunks, split_off};
+use super::{View, chunks, formats, split_off};
 use crate::call::{Argument, Checked};
 use crate::ir::{Across, Along, Formula, Node, Output, Reduction, Value};
 use crate::{DType, Pairs, Result, Tensor};
 
 /// Columns that each operation is applied to in one go.
 const STRIP: usize = 256;
-
-type View<'a> = Tensor<&'a [u8]>;
 
 /// What one chunk of rows writes for an output.
 enum Sink<'a> {
@@ -53,12 +51,15 @@ pub fn run<'a>(
     let (cols, pairs) = (checked.sizes.cols, checked.call.options.pairs);
     let interpreter = Interpreter { formula, order, arguments, cols, pairs, is_double };
 
-    let mut results = Vec::new();
-    for (name, described) in checked.named_outputs() {
-        results.push((name, Tensor::zeros(described.dtype, &described.shape)?));
+    let blank = checked.outputs.iter().flatten().map(|described| Tensor::zeros(described.dtype, &described.shape));
+    let mut results = blank.collect::<Result<Vec<_>>>()?;
+    interpreter.fill(groups, &mut results);
+
+    let mut named = Vec::new();
+    for (index, result) in (0..wanted.len()).filter(|&index| wanted[index]).zip(results) {
+        named.extend(formats::output(checked, index, result)?);
     }
-    interpreter.fill(groups, results.iter_mut().map(|(_, tensor)| tensor).collect());
-    Ok(results)
+    Ok(named)
 }
 
 impl Interpreter<'_> {
@@ -72,10 +73,10 @@ impl Interpreter<'_> {
         vec![output.reduction.map_or(0.0, Reduction::identity); self.width(output)]
     }
 
-    fn fill(&self, groups: &[Range<usize>], results: Vec<&mut Tensor>) {
+    fn fill(&self, groups: &[Range<usize>], results: &mut [Tensor]) {
         let outputs = &self.formula.outputs;
         let mut unwritten: Vec<_> =
-            results.into_iter().map(|tensor| (tensor.data.as_mut_slice(), tensor.dtype)).collect();
+            results.iter_mut().map(|tensor| (tensor.data.as_mut_slice(), tensor.dtype)).collect();
         let mut tasks = Vec::new();
         for (group, rows) in groups.iter().enumerate().flat_map(|(g, rows)| chunks(rows.clone()).map(move |c| (g, c))) {
             let sinks = outputs.iter().zip(&mut unwritten).map(|(output, (bytes, dtype))| match output.axes.along {

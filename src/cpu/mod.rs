@@ -3,6 +3,7 @@
 //! It interprets the same lowered IR as the kernels are emitted from, rounding each operation to float32 (or float64,
 //! for float64 operands). Reductions are accumulated in float64 in row order, so they never depend on the threads.
 
+mod formats;
 mod interpret;
 mod product;
 
@@ -17,7 +18,9 @@ const CHUNK: usize = 128;
 /// Calls with less work than this are not worth a thread's start.
 const PARALLEL_FROM: usize = 1 << 16;
 
-/// Runs a call, and gives its outputs by name, in the epilogue's order.
+type View<'a> = Tensor<&'a [u8]>;
+
+/// Runs a call, and gives its outputs by name, as [`Call::outputs`] lists them.
 pub fn run<D: AsRef<[u8]>>(call: &Call<D>) -> Result<Vec<(String, Tensor)>> {
     let call = borrowed(call)?;
     let checked = Checked::new(&call)?;
@@ -32,14 +35,15 @@ pub fn run<D: AsRef<[u8]>>(call: &Call<D>) -> Result<Vec<(String, Tensor)>> {
         || match &call.operands {
             Operands::Stored(stored) => interpret::run(&checked, stored, &groups),
             Operands::Linear { x, w } => {
-                let (Some(x), Some(w)) = (x.plain(), w.plain()) else {
-                    return Err(Error::Unavailable("the CPU does not multiply quantised operands".into()));
-                };
-                interpret::run(&checked, &product::linear(x, w, &groups)?.view(), &groups)
+                let [of_x, of_w] = checked.formats;
+                let (x, w) = (formats::activations(x, of_x, &groups)?, formats::weights(w, of_w)?);
+                interpret::run(&checked, &product::linear(&x.view(), &w.view(), &groups)?.view(), &groups)
             }
             Operands::Wgrad { dy, x } => {
+                let [of_dy, of_x] = checked.formats;
+                let (dy, x) = (formats::along_rows(dy, of_dy, &groups)?, formats::along_rows(x, of_x, &groups)?);
                 let stacked: Vec<_> = (1..=sizes.groups).map(|group| group * sizes.k).collect();
-                interpret::run(&checked, &product::wgrad(dy, x, &groups)?.view(), &ranges(&stacked))
+                interpret::run(&checked, &product::wgrad(&dy.view(), &x.view(), &groups)?.view(), &ranges(&stacked))
             }
         },
     )

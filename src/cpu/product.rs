@@ -5,10 +5,8 @@ use std::ops::Range;
 use ndarray::{Array2, LinalgScalar};
 use rayon::prelude::*;
 
-use super::{CHUNK, split_off};
+use super::{CHUNK, View, split_off};
 use crate::{DType, Result, Tensor};
-
-type View<'a> = Tensor<&'a [u8]>;
 
 trait Float: LinalgScalar + Send + Sync + Into<f64> {
     fn narrow(value: f64) -> Self;

@@ -1,6 +1,7 @@
 //! Which elements share a scale.
 
 use std::fmt;
+use std::ops::Range;
 
 use crate::Result;
 use crate::error::refuse;
@@ -29,19 +30,22 @@ impl Block {
         })
     }
 
-    /// The block of each element of a tensor that has a [`grid`](Self::grid). Both are counted in row-major order.
-    pub fn of_element(self, shape: &[usize]) -> impl Fn(usize) -> usize + use<> {
+    /// Cuts a tensor that has a [`grid`](Self::grid) into runs of neighbours that share a block, and gives each with
+    /// that block. Both are counted in row-major order.
+    pub fn runs(self, shape: &[usize]) -> impl Iterator<Item = (Range<usize>, usize)> + use<> {
         let extent = |from_last| shape.iter().nth_back(from_last).copied().unwrap_or(1);
         let (n, k) = (extent(1), extent(0));
-        move |index| {
-            let (row, col) = (index / k, index % k);
-            match self {
+        let rows = if shape.contains(&0) { 0 } else { shape.iter().rev().skip(1).product() };
+        let length = if let Self::Run(length) | Self::Square(length) = self { length } else { k };
+        (0..rows).flat_map(move |row| {
+            let line = match self {
                 Self::Tensor => 0,
-                Self::Row => row,
-                Self::Run(length) => row * k.div_ceil(length) + col / length,
-                Self::Square(side) => (row / n * n.div_ceil(side) + row % n / side) * k.div_ceil(side) + col / side,
-            }
-        }
+                Self::Row | Self::Run(_) => row,
+                Self::Square(side) => row / n * n.div_ceil(side) + row % n / side,
+            };
+            let runs = (0..k).step_by(length).map(move |col| row * k + col..row * k + k.min(col + length));
+            runs.zip(line * k.div_ceil(length)..)
+        })
     }
 }
 

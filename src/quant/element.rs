@@ -29,6 +29,11 @@ impl Element {
         8 / self.bits()
     }
 
+    /// The byte that holds the element at `index`, and the bit that it starts at.
+    pub const fn place(self, index: usize) -> (usize, usize) {
+        (index * self.bits() / 8, index * self.bits() % 8)
+    }
+
     pub const fn largest(self) -> f32 {
         match self {
             Self::E4m3 => 448.0,

@@ -2,7 +2,9 @@
 
 use super::block::Block;
 use super::element::Element;
-use super::scale::Scale;
+use super::scale::{LEAST_TENSOR_SCALE, Scale};
+use crate::Result;
+use crate::error::refuse;
 use crate::words::word_enum;
 
 word_enum! {
@@ -48,5 +50,18 @@ impl Format {
     /// Whether it has a scale for the whole tensor, which may be given.
     pub(crate) const fn has_tensor_scale(self) -> bool {
         matches!(self, Self::Fp8Tensor | Self::Nvfp4)
+    }
+
+    /// Checks a tensor-wide scale that the caller knows as `name`. It may be as small as a computed one.
+    pub(crate) fn check_tensor_scale(self, name: &str, scale: f32) -> Result<()> {
+        let least = if self == Self::Nvfp4 { LEAST_TENSOR_SCALE } else { f32::MIN_POSITIVE };
+        if !(least..=f32::MAX).contains(&scale) {
+            refuse!(
+                Argument,
+                "`{name}` holds {scale:?}; expected a finite number of at least 2^{}",
+                libm::ilogbf(least)
+            );
+        }
+        Ok(())
     }
 }

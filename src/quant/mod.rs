@@ -28,40 +28,16 @@ use crate::{DType, Result, Tensor};
 
 /// Quantises `x`, which is bf16, f16 or f32, in blocks along its last dimension.
 ///
-/// An infinity or a NaN makes NaN of every scale that is computed from it. Only NVFP4 takes a `tensor_scale`, and
-/// without one it computes one from all of `x`.
+/// An infinity or a NaN makes NaN of every scale that is computed from it, and under a given scale is itself NaN. Only
+/// `nvfp4` and `fp8_tensor` take a `tensor_scale`, and without one they compute one from all of `x`. `fp8_tensor` keeps
+/// it as its `scales`.
 pub fn quantize<D: AsRef<[u8]>>(x: &Tensor<D>, format: Format, tensor_scale: Option<&Tensor<D>>) -> Result<Quantized> {
     if !matches!(x.dtype, DType::Bf16 | DType::F16 | DType::F32) {
         refuse!(Type, "`x` has type {}; expected bf16, f16 or f32", x.dtype);
     }
-    let (element, scale, block) = format.parts();
-    let (layout, block_of) = (Quantized::layout("x", format, &x.shape)?, block.of_element(&x.shape));
-    let grid = layout.scales.shape;
+    let layout = Quantized::layout("x", format, &x.shape)?;
     let given = tensor_scale.map(|given| usable(given, format, &x.shape)).transpose()?;
-    let mut values = Tensor::zeros(DType::U8, &layout.values.shape)?;
-
-    let mut amaxes = collected("scales", &Tensor::zeros(DType::F32, &grid)?, |zero| zero as f32)?;
-    for (index, value) in x.readable("x")?.values().enumerate() {
-        let amax = &mut amaxes[block_of(index)];
-        *amax = scale::amax(*amax, value as f32);
-    }
-    let tensor_scale = match given {
-        None if format == Format::Nvfp4 => {
-            let amax = amaxes.iter().copied().fold(0.0, scale::amax);
-            Some(Tensor::from_fn(DType::F32, &[], |_| scale::for_tensor(amax).into())?)
-        }
-        given => given,
-    };
-    let outer = tensor_scale_of_block(tensor_scale.as_ref(), amaxes.len())?;
-    let scales = Tensor::from_fn(scale.dtype(), &grid, |block| scale.choose(amaxes[block], element, outer(block)))?;
-
-    let inner = collected("scales", &scales, |stored| scale.decode(stored))?;
-    for (index, value) in x.values().enumerate() {
-        let block = block_of(index);
-        let code = element.encode(scale.shrink(value as f32, inner[block], outer(block)));
-        values.data[index / element.per_byte()] |= code << (index % element.per_byte() * element.bits());
-    }
-    Ok(Quantized { format, values, scales, tensor_scale })
+    encode(&collected("x", x, |value| value as f32)?, &layout, given)
 }
 
 /// The exact product of each value and its scales, rounded once to `dtype`.
@@ -71,24 +47,77 @@ pub fn dequantize<D: AsRef<[u8]>>(quantized: &Quantized<D>, dtype: DType) -> Res
     }
     quantized.check()?;
     let ((element, scale, block), shape) = (quantized.format.parts(), quantized.shape());
-    let block_of = block.of_element(&shape);
     let bytes = collected("values", &quantized.values, |byte| byte as u8)?;
     let inner = collected("scales", &quantized.scales, |stored| scale.decode(stored))?;
     let outer = tensor_scale_of_block(quantized.tensor_scale.as_ref(), inner.len())?;
-    Tensor::from_fn(dtype, &shape, |index| {
-        let code = bytes[index / element.per_byte()] >> (index % element.per_byte() * element.bits());
-        let block = block_of(index);
-        f64::from(element.decode(code)) * f64::from(inner[block]) * f64::from(outer(block))
-    })
+    let decoded: [f64; 256] = std::array::from_fn(|code| element.decode(code as u8).into());
+
+    let mut wide = Tensor::zeros(dtype, &shape)?;
+    for (run, block) in block.runs(&shape) {
+        let (inner, outer) = (f64::from(inner[block]), f64::from(outer(block)));
+        for index in run {
+            let (byte, shift) = element.place(index);
+            let value = decoded[usize::from(bytes[byte] >> shift)] * inner * outer;
+            dtype.write(value, &mut wide.data[index * dtype.size()..]);
+        }
+    }
+    Ok(wide)
+}
+
+/// What a GEMM sees of `x` in this format, as f32. Its last dimension may be odd, and `tensor_scale` may be NaN.
+pub(crate) fn rounded(x: &Tensor<&[u8]>, format: Format, tensor_scale: Option<Tensor>) -> Result<Tensor> {
+    let (mut numbers, mut shape) = (collected("x", x, |value| value as f32)?, x.shape.clone());
+    if let Some(k) = shape.last_mut().filter(|k| **k % 2 == 1) {
+        numbers = numbers.chunks(*k).flat_map(|row| row.iter().copied().chain([0.0])).collect();
+        *k += 1;
+    }
+    let quantized = encode(&numbers, &Quantized::layout("x", format, &shape)?, tensor_scale)?;
+    Ok(Tensor { shape: x.shape.clone(), ..dequantize(&quantized, DType::F32)? })
+}
+
+/// The tensor scale that NVFP4 computes for `x`.
+pub(crate) fn tensor_scale_for(x: &Tensor<&[u8]>) -> Result<Tensor> {
+    scale::for_tensor(&collected("x", x, |value| value as f32)?)
+}
+
+/// Fills `layout` from its elements in row-major order.
+fn encode(numbers: &[f32], layout: &Quantized<()>, given: Option<Tensor>) -> Result<Quantized> {
+    let (format, shape, grid) = (layout.format, layout.shape(), &layout.scales.shape);
+    let (element, scale, block) = format.parts();
+    let mut amaxes = collected("scales", &Tensor::zeros(DType::F32, grid)?, |zero| zero as f32)?;
+    for (run, block) in block.runs(&shape) {
+        amaxes[block] = scale::amax(amaxes[block], &numbers[run]);
+    }
+    let (scales, tensor_scale) = match (format, given) {
+        (Format::Fp8Tensor, given) => (given, None),
+        (Format::Nvfp4, None) => (None, Some(scale::for_tensor(&amaxes)?)),
+        (_, given) => (None, given),
+    };
+    let outer = tensor_scale_of_block(tensor_scale.as_ref(), amaxes.len())?;
+    let choose = |block| scale.choose(amaxes[block], element, outer(block));
+    let scales = scales.map_or_else(|| Tensor::from_fn(scale.dtype(), grid, choose), Ok)?;
+
+    let inner = collected("scales", &scales, |stored| scale.decode(stored))?;
+    let mut values = Tensor::zeros(DType::U8, &layout.values.shape)?;
+    for (run, block) in block.runs(&shape) {
+        let (inner, outer) = (inner[block], outer(block));
+        for (index, &number) in run.clone().zip(&numbers[run]) {
+            let (byte, shift) = element.place(index);
+            let shrunk = if number.is_finite() { scale.shrink(number, inner, outer) } else { f32::NAN };
+            values.data[byte] |= element.encode(shrunk) << shift;
+        }
+    }
+    Ok(Quantized { format, values, scales, tensor_scale })
 }
 
 /// A copy of the caller's tensor scale, if a tensor of this shape can be quantised under it.
 fn usable<D: AsRef<[u8]>>(given: &Tensor<D>, format: Format, shape: &[usize]) -> Result<Tensor> {
-    quantized::check_tensor_scale(given, format, shape)?;
-    let numbers = collected("tensor_scale", given, |number| number as f32)?;
-    if let Some(bad) = numbers.iter().find(|number| !(scale::LEAST_TENSOR_SCALE..=f32::MAX).contains(number)) {
-        refuse!(Argument, "`tensor_scale` holds {bad:?}; expected a finite number of at least 2^-120");
+    if !format.has_tensor_scale() {
+        refuse!(Argument, "`tensor_scale` is given, but {format} has none; only nvfp4 and fp8_tensor take one");
     }
+    quantized::check_tensor_scale(given, if format == Format::Nvfp4 { shape } else { &[] })?;
+    let numbers = collected("tensor_scale", given, |number| number as f32)?;
+    numbers.iter().try_for_each(|&number| format.check_tensor_scale("tensor_scale", number))?;
     Tensor::from_fn(DType::F32, &given.shape, |index| numbers[index].into())
 }
 
@@ -108,7 +137,10 @@ fn collected<D: AsRef<[u8]>, T>(name: &str, tensor: &Tensor<D>, convert: impl Fn
     if elements.try_reserve_exact(tensor.count()).is_err() {
         refuse!(Argument, "there is not enough memory for `{name}` of shape {:?}", tensor.shape);
     }
-    elements.extend(tensor.readable(name)?.values().map(convert));
+    let (length, step) = tensor.shape.iter().zip(&tensor.strides).next_back().map_or((1, 0), |(&k, &step)| (k, step));
+    for first in (0..tensor.readable(name)?.count()).step_by(length.max(1)).map(|index| tensor.offset(index)) {
+        elements.extend((0..length).map(|col| convert(tensor.at(first + col * step))));
+    }
     Ok(elements)
 }
 

@@ -86,18 +86,16 @@ impl<D> Quantized<D> {
                 "`scales` has shape {given:?}; expected {grid:?}, as {format} has one for {block} of {shape:?}"
             );
         }
-        match &self.tensor_scale {
-            Some(tensor_scale) => check_tensor_scale(tensor_scale, format, &shape),
-            None if format == Format::Nvfp4 => refuse!(Argument, "`tensor_scale` is missing; {format} needs one"),
-            None => Ok(()),
+        match (&self.tensor_scale, format) {
+            (Some(tensor_scale), Format::Nvfp4) => check_tensor_scale(tensor_scale, &shape),
+            (Some(_), _) => refuse!(Argument, "`tensor_scale` is given, but {format} has none; only nvfp4 does"),
+            (None, Format::Nvfp4) => refuse!(Argument, "`tensor_scale` is missing; {format} needs one"),
+            (None, _) => Ok(()),
         }
     }
 }
 
-pub(super) fn check_tensor_scale<D>(tensor_scale: &Tensor<D>, format: Format, shape: &[usize]) -> Result<()> {
-    if format != Format::Nvfp4 {
-        refuse!(Argument, "`tensor_scale` is given, but {format} has none; only nvfp4 does");
-    }
+pub(super) fn check_tensor_scale<D>(tensor_scale: &Tensor<D>, shape: &[usize]) -> Result<()> {
     check_type("tensor_scale", tensor_scale, DType::F32)?;
     let (given, stack) = (&tensor_scale.shape, &shape[..shape.len().saturating_sub(2)]);
     if !given.is_empty() && given != stack {

@@ -1,8 +1,8 @@
 //! How a block's scale is chosen, stored and applied. Each step rounds to float32, as a kernel's would.
 
 use super::element::Element;
-use crate::DType;
 use crate::words::word_enum;
+use crate::{DType, Result, Tensor};
 
 word_enum! {
     /// The type of a format's scales, each of which has its own rule for choosing them.
@@ -22,14 +22,17 @@ const LEAST_E4M3: f32 = 1.0 / 64.0;
 /// 2^-120, so that the reciprocal of a block's two scales stays finite.
 pub const LEAST_TENSOR_SCALE: f32 = f32::MIN_POSITIVE / LEAST_E4M3;
 
-/// The larger magnitude of the two, or NaN if either is not finite.
-pub fn amax(so_far: f32, value: f32) -> f32 {
-    if so_far.is_finite() && value.is_finite() { so_far.max(value.abs()) } else { f32::NAN }
+/// The largest magnitude of them all, or NaN if any is not finite.
+pub fn amax(so_far: f32, values: &[f32]) -> f32 {
+    // Magnitudes are ordered as their bits are, with infinity and the NaNs last.
+    let largest = f32::from_bits(values.iter().map(|value| value.abs().to_bits()).fold(so_far.to_bits(), u32::max));
+    if largest.is_finite() { largest } else { f32::NAN }
 }
 
-/// NVFP4's scale for a tensor, under which its largest block gets the largest e4m3 as a scale.
-pub fn for_tensor(amax: f32) -> f32 {
-    ratio(amax, Element::E4m3.largest() * Element::E2m1.largest(), LEAST_TENSOR_SCALE)
+/// NVFP4's scale for a tensor of these values, under which its largest block gets the largest e4m3 as a scale.
+pub fn for_tensor(values: &[f32]) -> Result<Tensor> {
+    let scale = ratio(amax(0.0, values), Element::E4m3.largest() * Element::E2m1.largest(), LEAST_TENSOR_SCALE);
+    Tensor::from_fn(DType::F32, &[], |_| scale.into())
 }
 
 /// The float32 scale that takes `amax` to `largest`.

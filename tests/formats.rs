@@ -1,0 +1,148 @@
+//! Low precision in the CPU reference: quantised operands, a precision, and quantised outputs.
+
+use grouptile::quant::{Format, Precision, Quantized, dequantize, quantize};
+use grouptile::{Call, DType, Epilogue, Operand, Options, Tensor, cpu};
+
+/// Groups that are empty, odd, and longer than a block. Three more rows follow them.
+const SIZES: [usize; 4] = [5, 0, 131, 2];
+const GROUPED: usize = 138;
+const ROWS: usize = GROUPED + 3;
+
+/// Values whose sizes differ enough for neighbouring blocks to get different scales.
+fn noise(dtype: DType, shape: &[usize], seed: usize) -> Tensor {
+    let value = |index: usize| ((index * index + seed) as f64).sin() * (1.1 + (index as f64 / 29.0).cos());
+    Tensor::from_fn(dtype, shape, value).unwrap()
+}
+
+/// Noise in the groups' rows, and `past` in the others.
+fn activations(width: usize, past: f64) -> Tensor {
+    let mut values: Vec<_> = noise(DType::Bf16, &[GROUPED, width], width).values().collect();
+    values.resize(ROWS * width, past);
+    Tensor::from_fn(DType::Bf16, &[ROWS, width], |index| values[index]).unwrap()
+}
+
+fn offs() -> Tensor {
+    Tensor::offsets(&SIZES).unwrap()
+}
+
+fn scalar(value: f64) -> Tensor {
+    Tensor::from_fn(DType::F32, &[], |_| value).unwrap()
+}
+
+/// The columns of a matrix or a stack from `start` on, with a zero after an odd `count` of them.
+fn evened(tensor: &Tensor, start: usize, count: usize) -> Tensor {
+    let (values, mut shape): (Vec<_>, _) = (tensor.values().collect(), tensor.shape.clone());
+    let even = count.next_multiple_of(2);
+    let width = std::mem::replace(shape.last_mut().unwrap(), even);
+    let value = |i: usize| if i % even < count { values[i / even * width + start + i % even] } else { 0.0 };
+    Tensor::from_fn(tensor.dtype, &shape, value).unwrap()
+}
+
+fn wide(quantized: &Quantized) -> Tensor {
+    dequantize(quantized, DType::F32).unwrap()
+}
+
+fn with(precision: Precision) -> Options {
+    let mut options = Options::default();
+    options.precision = Some(precision);
+    options
+}
+
+fn product(x: impl Into<Operand<Vec<u8>>>, w: impl Into<Operand<Vec<u8>>>, options: Options) -> Tensor {
+    let call = Call::quantized_linear(&Epilogue::linear(), x, w, offs()).output("y", Some(DType::F32));
+    cpu::run(&call.with_options(options)).unwrap().remove(0).1
+}
+
+fn parts(Quantized { values, scales, tensor_scale, .. }: Quantized) -> Vec<(String, Tensor)> {
+    let names = ["h", "h.scales", "h.tensor_scale"].map(String::from);
+    names.into_iter().zip([values, scales].into_iter().chain(tensor_scale)).collect()
+}
+
+#[test]
+fn quantised_operands_multiply_as_their_values() {
+    let (x, w) = (activations(160, 1.0), noise(DType::F16, &[4, 6, 160], 1));
+    for &format in Format::ALL {
+        let of_x = if format == Format::Fp8Block128x128 { Format::Fp8Block1x128 } else { format };
+        let (x, w) = (quantize(&x, of_x, None).unwrap(), quantize(&w, format, None).unwrap());
+        assert!(product(wide(&x), wide(&w), Options::default()) == product(x, w, Options::default()), "{format}");
+    }
+}
+
+#[test]
+fn transposed_weights_keep_their_blocks() {
+    let (x, w) = (noise(DType::F32, &[ROWS, 6], 2), noise(DType::F32, &[4, 6, 70], 1));
+    let w = quantize(&w, Format::Mxfp4, None).unwrap();
+    let expected = product(x.clone(), wide(&w).transposed(), Options::default());
+    assert!(product(x, Operand::Transposed(w), Options::default()) == expected);
+}
+
+#[test]
+fn a_precision_quantises_along_an_odd_k_and_ignores_the_rows_of_no_group() {
+    let w = noise(DType::F32, &[4, 131, 6], 1).transposed();
+    for &precision in Precision::ALL {
+        let x = quantize(&evened(&activations(131, 0.0), 0, 131), precision.activations(), None).unwrap();
+        let expected =
+            product(x, quantize(&evened(&w, 0, 131), precision.weights(), None).unwrap(), Options::default());
+        assert!(product(activations(131, f64::NAN), w.clone(), with(precision)) == expected, "{precision}");
+    }
+}
+
+#[test]
+fn the_blocks_of_a_weight_gradient_start_with_each_group() {
+    for &precision in Precision::ALL {
+        let call = Call::wgrad(activations(4, f64::NAN), activations(6, f64::INFINITY), offs());
+        let dw = cpu::run(&call.output("dw", Some(DType::F32)).with_options(with(precision))).unwrap().remove(0).1;
+        let (dw, mut start): (Vec<_>, _) = (dw.values().collect(), 0);
+        for (group, size) in SIZES.into_iter().enumerate() {
+            let [dy, x] = [4, 6].map(|width| {
+                let (whole, format) = (activations(width, 0.0), precision.activations());
+                let tensor_scale = quantize(&whole, format, None).unwrap().tensor_scale;
+                let part = quantize(&evened(&whole.transposed(), start, size), format, tensor_scale.as_ref());
+                wide(&part.unwrap()).values().collect::<Vec<_>>()
+            });
+            let length = size.next_multiple_of(2);
+            for (index, got) in dw[group * 24..][..24].iter().enumerate() {
+                let terms = (0..length).map(|row| dy[index / 6 * length + row] * x[index % 6 * length + row]);
+                let (sum, size): (f64, f64) = (terms.clone().sum(), terms.map(f64::abs).sum());
+                assert!((got - sum).abs() <= 1e-5 * size, "{precision}, group {group}: {got} for {sum}");
+            }
+            start += size;
+        }
+    }
+}
+
+#[test]
+fn a_quantised_output_is_the_f32_output_quantised() {
+    let epilogue = Epilogue::parse("epilogue f(c[row, col]) { out h[row, col] = c / 3 + 1 }").unwrap();
+    let call = Call::apply(&epilogue, activations(130, f64::NAN), Some(offs()));
+    let plain = cpu::run(&call.clone().output("h", Some(DType::F32))).unwrap().remove(0).1;
+    for &format in Format::ALL.iter().filter(|&&format| format != Format::Fp8Block128x128) {
+        let got = cpu::run(&call.clone().quantized_output("h", format)).unwrap();
+        assert!(got == parts(quantize(&plain, format, None).unwrap()), "{format}");
+    }
+}
+
+#[test]
+fn a_given_scale_saturates_finite_values_alone() {
+    let values = [1.0, 1e3, -3e38, f64::INFINITY, f64::NEG_INFINITY, f64::NAN];
+    let x = Tensor::from_fn(DType::F32, &[1, 1, 6], |index| values[index]).unwrap();
+    let quantized = quantize(&x, Format::Fp8Tensor, Some(&scalar(0.5))).unwrap();
+    assert_eq!(quantized.values.data, [0x40, 0x7e, 0xfe, 0x7f, 0x7f, 0x7f]);
+    assert_eq!((quantized.scales, quantized.tensor_scale), (scalar(0.5), None));
+    let error = quantize(&x, Format::Fp8Tensor, Some(&noise(DType::F32, &[1], 1))).unwrap_err();
+    assert_eq!(error.to_string(), "`tensor_scale` has shape [1]; expected []");
+}
+
+#[test]
+fn nothing_is_too_empty() {
+    for (&precision, [rows, n, k]) in
+        Precision::ALL.iter().flat_map(|p| [[0, 2, 3], [3, 0, 3], [3, 2, 0]].map(|e| (p, e)))
+    {
+        let (some, offs) =
+            (|shape: &[usize]| noise(DType::Bf16, shape, 1), Tensor::offsets(&[rows.min(1), rows / 2]).unwrap());
+        let linear = Call::linear(&Epilogue::linear(), some(&[rows, k]), some(&[2, n, k]), offs.clone());
+        for call in [linear, Call::wgrad(some(&[rows, n]), some(&[rows, k]), offs)] {
+            assert!(cpu::run(&call.with_options(with(precision))).unwrap()[0].1.values().all(|value| value == 0.0));
+        }
+    }
+}
