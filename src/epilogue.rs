@@ -133,7 +133,7 @@ impl Epilogue {
     }
 
     /// The backward for fusing into the GEMM that gives the first output's gradient. It also computes that output
-    /// again, as its last, so that the forward need not save it. Taken names are avoided.
+    /// again, as its last and not quantised, so that the forward need not save it. Taken names are avoided.
     pub fn fused_backward(&self) -> Result<Backward> {
         self.feeds_a_gemm()?;
         Ok(self.differentiated(Lead::Gradient, true))

@@ -188,6 +188,34 @@ fn wrong_axes() {
 }
 
 #[test]
+fn wrong_formats() {
+    let bodies = [
+        "out h[row, col]: fp8_128x128 = acc",
+        "out h[row, col]: mxpf4 = acc",
+        "out h[row, col]: NVFP4 = acc",
+        "out h[row, col]: fp4 = acc",
+        "out h[row, col]: int8 = acc",
+        "out m[row]: mxfp8 = sum(acc)",
+        "out h[row, col]: mxfp8 acc",
+        "out h[row, col]: nvfp4() = acc",
+        "out h[row, col]: nvfp4(0.5) = acc",
+        "out h[row, col]: nvfp4(s) = acc",
+        "let s = 2\n    out h[row, col]: fp8_tensor(s) = acc",
+    ];
+    let scales = [
+        ("s", "mxfp4(s)"),
+        ("s", "bf16(s)"),
+        ("s", "nvfp4(2 * s)"),
+        ("scale", "nvfp4(scael)"),
+        ("s[group]", "nvfp4(s)"),
+        ("s = 0", "fp8_tensor(s)"),
+    ];
+    let scales =
+        scales.map(|(s, format)| format!("epilogue f(acc[row, col], {s}) {{ out h[row, col]: {format} = acc }}"));
+    snapshot("formats", bodies.map(with_body).into_iter().chain(scales));
+}
+
+#[test]
 fn wrong_schedules() {
     let lines = [
         "tiles 128 x 128",

@@ -146,3 +146,44 @@ fn nothing_is_too_empty() {
         }
     }
 }
+
+fn marked(inputs: &str, format: &str) -> Epilogue {
+    let body = format!("let a, b = c\n out h[row, 2*col]{format} = (a * b, silu(a))\n out top = amax(h)");
+    Epilogue::parse(&format!("epilogue f(c[row, 2*col]{inputs}) {{ {body} }}")).unwrap()
+}
+
+#[test]
+fn a_format_in_the_text_prints_runs_and_leaves_the_gradient_alone() {
+    let run = |epilogue: &Epilogue| Call::apply(epilogue, activations(260, 1.0), Some(offs()));
+    let plain = cpu::run(&run(&marked("", ": f32"))).unwrap();
+    for word in ["fp8_block", "fp8_1x128", "fp8_row", "fp8_tensor", "mxfp8", "mxfp4", "nvfp4"] {
+        let (epilogue, format) = (marked("", &format!(": {word}")), word.parse().unwrap_or(Format::Fp8Block1x128));
+        assert_eq!(Epilogue::parse(&epilogue.to_string()).unwrap().outputs()[0].format, Some(format));
+        let expected = [parts(quantize(&plain[0].1, format, None).unwrap()), plain[1..].to_vec()].concat();
+        assert!(cpu::run(&run(&epilogue)).unwrap() == expected, "{word}");
+        let fused = |epilogue: &Epilogue| epilogue.fused_backward().unwrap().epilogue.to_string();
+        assert_eq!(fused(&epilogue), fused(&marked("", "")));
+    }
+}
+
+#[test]
+fn an_input_gives_the_tensor_scale_and_has_no_gradient() {
+    let run = |epilogue: &Epilogue| Call::apply(epilogue, activations(64, 1.0), Some(offs())).output("h", None);
+    let plain = cpu::run(&run(&marked("", ": f32"))).unwrap().remove(0).1;
+    for format in [Format::Nvfp4, Format::Fp8Tensor] {
+        let epilogue = marked(", s = 0.25", &format!(": {format}(s)"));
+        let (text, call) = (epilogue.to_string(), run(&epilogue));
+        assert!(text.contains(&format!("h[row, 2*col]: {format}(s) =")) && !text.contains("unused"), "{text}");
+        let tensor = Tensor::from_fn(DType::I32, &[1], |_| 3.0).unwrap();
+        for (call, s) in
+            [(call.clone(), 0.25), (call.clone().number("s", 0.1), 0.1), (call.clone().input("s", tensor), 3.0)]
+        {
+            assert!(cpu::run(&call).unwrap() == parts(quantize(&plain, format, Some(&scalar(s))).unwrap()), "{s}");
+        }
+        let error = cpu::run(&call.number("s", -1.0)).unwrap_err().to_string();
+        assert!(error.starts_with("`s` holds -1.0; expected a finite number of at least 2^-12"), "{error}");
+        let backward = epilogue.fused_backward().unwrap().epilogue.to_string();
+        assert!(backward.contains("(dh[row, 2*col], c[row, 2*col])") && backward.contains("ds = sum(0)"), "{backward}");
+        Epilogue::parse(&backward).unwrap();
+    }
+}

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::expression::{Binding, Evaluator, Functions, Halves, Scope};
-use crate::DType;
+use super::types;
 use crate::error::hint;
 use crate::ir::{Across, Along, Axes, Formula, Input, Output, Reduction, Value};
 use crate::syntax::Report;
@@ -25,7 +25,7 @@ pub fn check<'a>(epilogue: &'a ast::Epilogue, functions: &Functions<'a>, report:
     for statement in &epilogue.body {
         match statement {
             Statement::Let { names, value } => body.bind(names, value),
-            Statement::Out { name, axes, dtype, value } => outputs.push(body.output(name, axes, dtype.as_ref(), value)),
+            Statement::Out(output) => outputs.push(body.output(output, &inputs)),
             Statement::Broken(names) => {
                 for name in names {
                     body.scope.used.insert(name);
@@ -140,14 +140,17 @@ impl<'a> Body<'a, '_> {
         }
     }
 
-    fn output(&mut self, name: &'a Word, axes: &[Word], dtype: Option<&Word>, value: &'a Expression) -> Output {
+    fn output(&mut self, written: &'a ast::Output, inputs: &[Input]) -> Output {
+        let ast::Output { name, axes, dtype, scale, value } = written;
         let (reduction, steps) = match value.steps.split_last() {
             Some(((Step::Call(function, 1), _), inner)) if !self.functions.defines(function) => {
                 function.parse::<Reduction>().map_or((None, &*value.steps), |reduction| (Some(reduction), inner))
             }
             _ => (None, &*value.steps),
         };
-        let (axes, dtype) = (self.axes(axes), dtype.and_then(|word| self.dtype(word)));
+        let axes = self.axes(axes);
+        // Evaluating a scale counts as a use of its names, and reports those that are unknown.
+        let scale = scale.as_ref().filter(|scale| self.evaluator.evaluate(&scale.steps, &mut self.scope).is_some());
         let halves = self.evaluator.evaluate(steps, &mut self.scope);
         let text = &name.text;
         // A faulty right side with a call in it, such as `mean(x)` or `sum(x) / 2`, has been told what to write.
@@ -177,29 +180,10 @@ impl<'a> Body<'a, '_> {
             }
         });
         self.define(name, if reduction.is_some() { Binding::Reduced } else { Binding::Value(values.clone()) });
-        Output {
-            name: text.clone(),
-            axes: axes.unwrap_or_default(),
-            reduction,
-            dtype,
-            format: None,
-            tensor_scale: None,
-            values: values.unwrap_or_default(),
+        let mut output = Output::new(text.clone(), axes.unwrap_or_default(), reduction, values.unwrap_or_default());
+        if let Some(dtype) = dtype {
+            types::mark(&mut output, dtype, scale, inputs, &mut self.evaluator);
         }
-    }
-
-    fn dtype(&mut self, word: &Word) -> Option<DType> {
-        let found = [DType::F32, DType::Bf16, DType::F16].into_iter().find(|dtype| dtype.word() == word.text);
-        if found.is_none() {
-            let message = format!("an output cannot have the type `{}`", word.text);
-            let meant = match word.text.to_lowercase().as_str() {
-                "f32" | "fp32" | "float32" | "float" => "write `f32`",
-                "bf16" | "bfloat16" => "write `bf16`",
-                "f16" | "fp16" | "float16" | "half" => "write `f16`",
-                _ => "the choices are `f32`, `bf16`, `f16`",
-            };
-            self.evaluator.fail(&word.span, message, meant);
-        }
-        found
+        output
     }
 }

@@ -3,6 +3,7 @@
 mod epilogue;
 mod expression;
 mod schedule;
+mod types;
 
 use std::collections::HashSet;
 

@@ -27,6 +27,7 @@ pub struct Backward {
 }
 
 /// Differentiates `forward`. With `rebuild`, its first output is computed again, as one more output at the end.
+/// Gradients go straight through a format, and no output of the backward has one.
 pub fn derive(forward: &Formula, lead: Lead, rebuild: bool) -> Backward {
     let (mut names, mut taken) = (forward.names(), Vec::new());
     let mut gradient_name = |name: &str| {
@@ -52,19 +53,13 @@ pub fn derive(forward: &Formula, lead: Lead, rebuild: bool) -> Backward {
     }
     pass.run(&forward.roots());
     for (index, input) in forward.inputs.iter().enumerate() {
-        formula.outputs.push(Output {
-            name: gradient_name(&input.name),
-            axes: input.axes,
-            reduction: (!input.axes.is_element()).then_some(Reduction::Sum),
-            dtype: None,
-            format: None,
-            tensor_scale: None,
-            values: (0..input.axes.halves()).map(|half| pass.of_input(index, half, input)).collect(),
-        });
+        let reduction = (!input.axes.is_element()).then_some(Reduction::Sum);
+        let values = (0..input.axes.halves()).map(|half| pass.of_input(index, half, input)).collect();
+        formula.outputs.push(Output::new(gradient_name(&input.name), input.axes, reduction, values));
     }
     constants::merge(&mut formula, forward.graph.len());
     if rebuild {
-        formula.outputs.push(forward.outputs[0].clone());
+        formula.outputs.push(Output { format: None, tensor_scale: None, ..forward.outputs[0].clone() });
     }
 
     let formula = with_only_read_inputs(&formula, first.unwrap_or(0));

@@ -27,15 +27,7 @@ impl Formula {
     pub fn keeping_product(&self) -> Self {
         let (mut keeping, axes) = (self.clone(), self.inputs[0].axes);
         let values = (0..axes.halves()).map(|half| keeping.graph.input(0, half, axes)).collect();
-        keeping.outputs.push(Output {
-            name: self.names().fresh("product"),
-            axes,
-            reduction: None,
-            dtype: None,
-            format: None,
-            tensor_scale: None,
-            values,
-        });
+        keeping.outputs.push(Output::new(self.names().fresh("product"), axes, None, values));
         keeping
     }
 }

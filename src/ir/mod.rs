@@ -79,7 +79,12 @@ pub struct Output {
 }
 
 impl Output {
-    /// Its type when the operands have type `operands`.
+    /// One that is not marked with a type.
+    pub(crate) fn new(name: String, axes: Axes, reduction: Option<Reduction>, values: Vec<Value>) -> Self {
+        Self { name, axes, reduction, dtype: None, format: None, tensor_scale: None, values }
+    }
+
+    /// Its type when the operands have type `operands`, unless it is quantised.
     pub fn dtype_for(&self, operands: DType) -> DType {
         self.dtype.unwrap_or(if self.reduction.is_some() { operands.arithmetic() } else { operands })
     }
@@ -105,7 +110,7 @@ impl Formula {
         self.outputs.iter().flat_map(|output| output.values.iter().copied()).collect()
     }
 
-    /// For each input, whether an output depends on it.
+    /// For each input, whether an output's arithmetic reads it. Giving a tensor-wide scale does not count.
     pub fn reads(&self) -> Vec<bool> {
         let mut reads = vec![false; self.inputs.len()];
         for value in self.graph.reachable(&self.roots()) {

@@ -5,6 +5,8 @@ use std::fmt;
 
 use super::listing::{Dialect, Names, Text, list, shortest};
 use super::{Binds, Formula, Graph, Input, Node, Op, Output, Value, pairs};
+use crate::DType;
+use crate::quant::Format;
 
 /// A signature longer than this has an input on each line.
 const MAX_WIDTH: usize = 116;
@@ -42,7 +44,9 @@ impl fmt::Display for Input {
 impl fmt::Display for Output {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}{}", self.name, self.axes)?;
-        self.dtype.map_or(Ok(()), |dtype| write!(f, ": {dtype}"))
+        let marked = self.dtype.map(DType::word).or(self.format.map(Format::word));
+        marked.map_or(Ok(()), |word| write!(f, ": {word}"))?;
+        self.tensor_scale.as_ref().map_or(Ok(()), |scale| write!(f, "({scale})"))
     }
 }
 
@@ -105,7 +109,8 @@ impl fmt::Display for Formula {
             known.extend(pair.halves.into_iter().zip(names).filter_map(|(v, name)| Some((v?, Text::atom(name)))));
         }
         // An input that was folded away must still be mentioned.
-        for (input, _) in self.inputs.iter().zip(self.reads()).skip(1).filter(|(_, read)| !read) {
+        let is_scale = |name| self.outputs.iter().any(|output| output.tensor_scale.as_ref() == Some(name));
+        for (input, _) in self.inputs.iter().zip(self.reads()).skip(1).filter(|(i, read)| !read && !is_scale(&i.name)) {
             bindings.push(format!("{} = {}", language.variable("unused"), input.name));
         }
         name_shared_calls(&mut graph, &needed, &known);

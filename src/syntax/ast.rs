@@ -47,14 +47,20 @@ pub enum Statement {
         names: Vec<Word>,
         value: Expression,
     },
-    Out {
-        name: Word,
-        axes: Vec<Word>,
-        dtype: Option<Word>,
-        value: Expression,
-    },
+    Out(Output),
     /// A statement that did not parse, with the names in it, so that it causes no further errors.
     Broken(Vec<String>),
+}
+
+#[derive(Debug)]
+pub struct Output {
+    pub name: Word,
+    pub axes: Vec<Word>,
+    /// A float type or a format.
+    pub dtype: Option<Word>,
+    /// What is in brackets after that.
+    pub scale: Option<Expression>,
+    pub value: Expression,
 }
 
 /// Steps in postfix order. It is flat so that no pass recurses, however long the expression.

@@ -134,7 +134,7 @@ fn wanted(expected: &[Rule], at: usize) -> String {
             Rule::only_line => "a line such as `tile 128 x 128`",
             Rule::close => "`)`",
             _ if starts_value => "a value",
-            Rule::open if has(Rule::infix) => continue,
+            Rule::open if has(Rule::infix) || has(Rule::equals) => continue,
             Rule::infix => "an operator",
             Rule::name | Rule::input => "a name",
             Rule::number | Rule::default => "a number",

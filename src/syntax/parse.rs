@@ -2,7 +2,7 @@
 
 use pest::Parser;
 
-use super::ast::{Epilogue, File, Function, Input, Line, Schedule, Statement, Word};
+use super::ast::{Epilogue, File, Function, Input, Line, Output, Schedule, Statement, Word};
 use super::expression::expression;
 use super::{Grammar, Pair, Report, Rule, layout, mistakes, number, span_of, word};
 
@@ -90,7 +90,9 @@ fn statement(pair: Pair, report: &mut Report) -> Option<Statement> {
     match pair.as_rule() {
         Rule::binding => Some(Statement::Let { names: names().collect(), value: value() }),
         Rule::output => {
-            Some(Statement::Out { name: names().next()?, axes: axes(&pair), dtype: names().nth(1), value: value() })
+            let scale = all(&pair, Rule::scale).next().map(|scale| expression(only(&scale, Rule::expression)));
+            let (name, dtype) = (names().next()?, names().nth(1));
+            Some(Statement::Out(Output { name, axes: axes(&pair), dtype, scale, value: value() }))
         }
         Rule::bad_statement => Some(Statement::Broken(mistakes::explain(&pair, Rule::only_statement, report))),
         _ => None,
