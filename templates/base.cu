@@ -27,6 +27,17 @@ DEVICE u32 address(const void* shared) { return u32(__cvta_generic_to_shared(sha
 // This tells ptxas that all lanes agree, so the value can stay in a uniform register.
 DEVICE u32 uniform(u32 value, u32 lane = 0) { return __shfl_sync(ALL_LANES, value, lane); }
 
+// The last of `count` numbers for which a test holds that holds up to some point. A warp splits them 32 ways at a time.
+template <class Test> DEVICE u32 last_that_holds(u32 count, Test test) {
+  u32 last = 0;
+  for (u32 span = count; span > 1;) {
+    span = ceil_div(span, 32);
+    const u32 probe = last + lane_id() * span;
+    last += span * (31 - __clz(__ballot_sync(ALL_LANES, probe < count && test(probe)) | 1));
+  }
+  return last;
+}
+
 // A kernel that is launched to *overlap* may start while the one before it finishes. It touches no global memory until
 // it has awaited that one.
 DEVICE void await_earlier_kernel() {
@@ -39,6 +50,9 @@ DEVICE u32 load_word(u32 from) {
   u32 word;
   asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(from) : "memory");
   return word;
+}
+DEVICE void load_floats(u32 from, float* four) {
+  asm volatile("ld.shared.v4.f32 {%0,%1,%2,%3}, [%4];" : "=f"(four[0]), "=f"(four[1]), "=f"(four[2]), "=f"(four[3]) : "r"(from) : "memory");
 }
 DEVICE void store_word(u32 to, u32 word) { asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(word) : "memory"); }
 

@@ -23,6 +23,7 @@ DEVICE void write(void* data, Type type, u64 at, f64 value) {
     case Bf16: static_cast<u16*>(data)[at] = pack<bf16>(value, 0); break;
     case F16: static_cast<u16*>(data)[at] = pack<f16>(value, 0); break;
     case F64: static_cast<f64*>(data)[at] = value; break;
+    case U8: static_cast<u8*>(data)[at] = value; break;
     case I32: static_cast<i32*>(data)[at] = __double2int_rz(value); break;  // saturates, so bad offsets stay bad
     default: static_cast<f32*>(data)[at] = value;
   }

@@ -5,12 +5,7 @@
 DEVICE Tile find_tile(const Problem& p) {
   const u32 index = blockIdx.x / p.col_tiles;
   auto first_tile = [&](u32 group) { return start_of(p, group) / MAX_ROWS + group; };
-  u32 group = 0;
-  for (u32 span = p.groups; span > 1;) {  // a search that splits 32 ways, a lane each
-    span = ceil_div(span, 32);
-    u32 probe = group + lane_id() * span;
-    group += span * (31 - __clz(__ballot_sync(ALL_LANES, probe < p.groups && first_tile(probe) <= index) | 1));
-  }
+  const u32 group = last_that_holds(p.groups, [&](u32 probe) { return first_tile(probe) <= index; });
   u32 start = start_of(p, group), end = start_of(p, group + 1), above = index - first_tile(group);
   u32 row = start + above * MAX_ROWS;
   bool exists = is_sound(p, start, end) && above < ceil_div(end - start, MAX_ROWS);

@@ -15,6 +15,8 @@
 //   one ferry warp a consumer brings the epilogue's inputs and takes its outputs away.
 {{#if (eq gathers true)}}
 // One more warpgroup a block gathers an operand's rows.
+{{else if (eq widens true)}}
+// One more warpgroup a block widens quantised operands.
 {{/if}}
 {{/if}}
 
@@ -29,7 +31,7 @@ constexpr u32 PRODUCT_HALVES = {{product_halves}};
 constexpr u32 INTERLEAVE = {{interleave}};  // pairs lie in alternating blocks of so many, or with 0 as halves
 constexpr bool WOVEN = {{woven}};  // the two halves of a pair are neighbours along the weights' contiguous axis
 constexpr u32 LISTED = {{listed}};  // the most groups, if their matrices are not stacked
-constexpr u32 SHARED_BYTES = {{shared_bytes}};
+constexpr u32 SHARED_BYTES = {{shared_bytes}};  // but for any trays, which follow
 
 {{> ptx}}
 
@@ -43,6 +45,16 @@ constexpr u32 SHARED_BYTES = {{shared_bytes}};
 
 {{> stream}}
 
+{{#if formats}}
+{{> formats}}
+
+{{/if}}
+{{#if trays}}
+{{> encode}}
+
+{{> tray}}
+
+{{/if}}
 {{#if partials}}
 {{> reduce}}
 
@@ -60,6 +72,18 @@ constexpr u32 SHARED_BYTES = {{shared_bytes}};
 {{else}}
 {{> gemm}}
 
+{{#if (eq narrow true)}}
+{{> operands}}
+
+{{/if}}
+{{#if (eq promotes true)}}
+{{> promote}}
+
+{{/if}}
+{{#if (eq widens true)}}
+{{> widen}}
+
+{{/if}}
 {{> walk}}
 
 {{> timeline}}
@@ -74,7 +98,19 @@ constexpr u32 SHARED_BYTES = {{shared_bytes}};
 {{> gather}}
 
 {{/if}}
+{{> mma}}
+
+{{#if (eq narrow false)}}
 {{> mainloop}}
+{{else if (eq hopper false)}}
+{{> widening}}
+{{else if (eq promotes true)}}
+{{> promoting}}
+{{else}}
+{{> wideners}}
+
+{{> mainloop}}
+{{/if}}
 
 {{> roles}}
 {{/if}}

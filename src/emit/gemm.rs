@@ -4,18 +4,21 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use crate::plan::{DEPTH, FRAGMENT_ROWS, Form, PANEL, Plan, Registers, Ring, Side, TICKETS, Walk};
+use crate::plan::{FRAGMENT_ROWS, PANEL, Plan, Registers, Ring, Side, TICKETS, Walk};
+use crate::quant::Format;
 use crate::schedule::{Claim, Loop, Mix};
 
 /// Few tiles are narrow, so they share their cases, which saves time to compile. The extra rows are never looked at.
 const NARROW_STEP: u32 = 48;
 
 pub fn holes(plan: &Plan, ring: &Ring) -> Value {
-    let (walk, form) = (&plan.walk, plan.variant.form);
-    let (is_wgrad, transposed) = (form == Form::Wgrad, form != Form::Rows { transposed: false });
+    let (walk, variant) = (&plan.walk, &plan.variant);
+    let (transposed, rows_transposed) = (variant.has_transposed_panels(), variant.has_transposed_rows());
     let [band, col, row] = [Loop::Band, Loop::Col, Loop::Row].map(|level| walk.order.position(level));
     let loops: Vec<_> = walk.order.loops.iter().map(|level| level.word()).collect();
-    let Registers { consumer, helper, gatherer } = Registers::of(&plan.variant);
+    let Registers { consumer, helper, filler } = Registers::of(variant);
+    let [panel_format, row_format] = variant.formats.map(|format| format.map_or("Unquantized", Format::word));
+    let [widens_panels, widens_rows] = variant.formats.map(|format| format.is_some() && variant.widens());
     json!({
         "order": loops.join(", "),
         "sweep_cuts": if walk.sweeps(Loop::Row) { "ONE" } else if walk.sweeps(Loop::Band) { "BAND" } else { "ALL" },
@@ -26,7 +29,7 @@ pub fn holes(plan: &Plan, ring: &Ring) -> Value {
         "grain": walk.grain,
         "kept_lights": Walk::KEPT_LIGHTS,
 
-        "depth": DEPTH,
+        "depth": variant.depth(),
         "panels": ring.panels,
         "step": ring.step,
         "stages": ring.memory.stages,
@@ -34,7 +37,7 @@ pub fn holes(plan: &Plan, ring: &Ring) -> Value {
         "tickets": TICKETS,
         "dynamic": ring.claim == Claim::Dynamic,
         "traced": plan.variant.trace,
-        "registers": { "consumer": consumer, "helper": helper, "gatherer": gatherer },
+        "registers": { "consumer": consumer, "helper": helper, "filler": filler },
         "threads": plan.threads(),
 
         "dtype": plan.variant.dtype.word(),
@@ -42,25 +45,56 @@ pub fn holes(plan: &Plan, ring: &Ring) -> Value {
         "gathers_panels": plan.variant.gathers == Some(Side::Panels),
         "gathers_rows": plan.variant.gathers == Some(Side::Rows),
         "atom": plan.atom(),
-        "transposes": format!("{}, {}", u8::from(transposed), u8::from(is_wgrad)),
+        "transposes": format!("{}, {}", u8::from(transposed), u8::from(rows_transposed)),
         "fragments": (1..walk.max_rows / FRAGMENT_ROWS).collect::<Vec<_>>(),
+        "rows_transposed": rows_transposed,
+
+        "panel_format": panel_format,
+        "row_format": row_format,
+        "widens_panels": widens_panels,
+        "widens_rows": widens_rows,
+        "ahead": variant.stages_ahead(),
+        "panel_scales": variant.panel_scales,
+        "table_bytes": ring.memory.table_bytes,
+        "shares_trays": plan.trays.team == 2,
     })
+}
+
+/// The pieces of Hopper's one asm statement for half a panel of FP8.
+fn wgmma_in_fp8(max_rows: u32, step: u32) -> Value {
+    let lists = (step..=max_rows).step_by(step as usize).map(|height| {
+        let more: Vec<_> = ((height - step) / 2..height / 2).map(|operand| format!("%{operand}")).collect();
+        json!({ "height": height, "list": continued("LIST", height - step, &more) })
+    });
+    let inputs = ["which", "panel", "rows"].into_iter().zip(max_rows / 2..);
+    json!({ "heights": lists.collect::<Vec<_>>(), "accumulators": eights(max_rows), "operands": Value::from_iter(inputs) })
+}
+
+/// A list of registers that goes on from that of the height `before`.
+fn continued(name: &str, before: u32, more: &[String]) -> String {
+    let start = if before == 0 { "\"".to_owned() } else { format!("{name}_{before} \",") };
+    format!("{start}{}\"", more.join(","))
+}
+
+fn eights(max_rows: u32) -> String {
+    (0..max_rows / 2).step_by(8).map(|first| format!("EIGHT({first})")).collect::<Vec<_>>().join(", ")
 }
 
 /// The pieces of Hopper's one asm statement for a stage.
 pub fn wgmma(plan: &Plan, ring: &Ring) -> Value {
     let (max_rows, step) = (plan.walk.max_rows, ring.step);
+    if plan.variant.promotes() {
+        return wgmma_in_fp8(max_rows, step);
+    }
     let heights = (step..=max_rows).step_by(step as usize);
-    // Each list of registers goes on from that of the height before.
     let registers = |name: &str, half: u32, height: u32| {
         let more: Vec<_> = (height - step + half..height).step_by(2).map(|operand| format!("%{operand}")).collect();
-        let before = if height == step { "\"".to_owned() } else { format!("{name}_{} \",", height - step) };
-        format!("{before}{}\"", more.join(","))
+        continued(name, height - step, &more)
     };
     let lists = heights.clone().map(
         |height| json!({ "height": height, "low": registers("LOW", 0, height), "high": registers("HIGH", 1, height) }),
     );
-    let counts = if plan.variant.form == Form::Wgrad { 1..=4 } else { 4..=4 };
+    let counts = if plan.variant.has_transposed_rows() { 1..=4 } else { 4..=4 };
     let narrow = heights.clone().filter(|_| plan.tile_cols() == PANEL);
     let narrow = narrow
         .map(|height| ("NARROW_SLICE", height.next_multiple_of(NARROW_STEP.next_multiple_of(step)).min(max_rows)));
@@ -71,13 +105,12 @@ pub fn wgmma(plan: &Plan, ring: &Ring) -> Value {
     let cases = BTreeSet::from_iter(&targets).into_iter().map(|case @ &(slice, height, count)| {
         json!({ "label": label(case), "slices": vec![format!("{slice}({height})"); count].join(" ") })
     });
-    let accumulators: Vec<_> = (0..max_rows / 2).step_by(8).map(|first| format!("EIGHT({first})")).collect();
     let inputs = ["which", "panel", "rows", "keep", "half", "panel_slice", "rows_slice"].into_iter().zip(max_rows..);
     json!({
         "heights": lists.collect::<Vec<_>>(),
         "targets": targets.iter().map(label).collect::<Vec<_>>().join(", "),
         "cases": cases.collect::<Vec<_>>(),
-        "accumulators": accumulators.join(", "),
+        "accumulators": eights(max_rows),
         "operands": Value::from_iter(inputs),
     })
 }

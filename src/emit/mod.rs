@@ -3,12 +3,15 @@
 
 mod cuda;
 mod gemm;
+mod narrow;
 mod program;
 
 use std::sync::LazyLock;
 
 use handlebars::Handlebars;
 use serde_json::{Value, json};
+
+pub use narrow::{Direction, QUANTIZE_SIDE, QUANTIZE_THREADS, Quantizer, dequantize};
 
 use crate::plan::{Form, Plan};
 use crate::schedule::Backend;
@@ -32,7 +35,8 @@ macro_rules! templates {
 fn registry(backend: &[(&str, &str)]) -> Handlebars<'static> {
     let shared = templates! {
         "": kernel repack sum_slots base arithmetic convert problem find gemm walk timeline;
-        "epilogue/": fragment math stream reduce program parcel;
+        "epilogue/": fragment math stream reduce program parcel tray;
+        "narrow/": formats encode quantize dequantize operands promote widen;
     };
     let mut registry = Handlebars::new();
     registry.set_strict_mode(true);
@@ -43,10 +47,11 @@ fn registry(backend: &[(&str, &str)]) -> Handlebars<'static> {
     registry
 }
 
-static HOPPER: LazyLock<Handlebars> =
-    LazyLock::new(|| registry(&templates! { "hopper/": ptx dock ring loader gather mainloop roles stored; }));
+static HOPPER: LazyLock<Handlebars> = LazyLock::new(|| {
+    registry(&templates! { "hopper/": ptx dock ring loader gather wideners mma mainloop promoting roles stored; })
+});
 static PORTABLE: LazyLock<Handlebars> =
-    LazyLock::new(|| registry(&templates! { "portable/": ptx dock loader mainloop roles stored; }));
+    LazyLock::new(|| registry(&templates! { "portable/": ptx dock loader mma mainloop widening roles stored; }));
 
 fn render(backend: Backend, template: &str, parts: impl IntoIterator<Item = Value>) -> String {
     let holes: serde_json::Map<_, _> =
@@ -69,12 +74,15 @@ pub fn kernel(plan: &Plan) -> String {
         "wgrad": variant.form == Form::Wgrad,
         "stored": variant.form == Form::Stored,
         "gathers": variant.gathers.is_some(),
+        "narrow": variant.is_narrow(),
+        "promotes": variant.promotes(),
+        "widens": variant.widens(),
         "max_rows": plan.walk.max_rows,
         "product_halves": halves,
         "interleave": variant.interleave(),
         "woven": halves == 2 && variant.interleave() == 1 && variant.form == Form::Rows { transposed: true },
         "listed": variant.places(),
-        "shared_bytes": plan.shared_bytes,
+        "shared_bytes": plan.bytes_before_trays(),
         "slots": plan.reduce() != Some(Reduce::Atomic),
         "buffers": dock.buffers,
         "parcel": dock.parcel,
@@ -82,10 +90,11 @@ pub fn kernel(plan: &Plan) -> String {
         "fetched_bytes": dock.fetched_bytes(),
         "unrolled": dock.unrolled,
     });
+    let formats = variant.formats.into_iter().flatten().chain(plan.trays.trays.iter().map(|tray| tray.format));
     render(
         variant.backend,
         "kernel",
-        [common, program::holes(plan)]
+        [common, narrow::formats(formats), program::holes(plan)]
             .into_iter()
             .chain(plan.ring.iter().flat_map(|ring| [gemm::holes(plan, ring), gemm::wgmma(plan, ring)])),
     )

@@ -47,6 +47,9 @@ pub fn holes(plan: &Plan) -> serde_json::Value {
         let (is_output, dtype) = (stream.is_output, stream.dtype.word());
         json!({ "name": name, "is_output": is_output, "dtype": dtype, "halves": stream.halves, "offset": stream.offset })
     });
+    let trays = plan.trays.trays.iter().map(|tray| {
+        json!({ "name": outputs[tray.index], "format": tray.format.word(), "halves": tray.halves, "offset": tray.offset })
+    });
     let read = formula
         .inputs
         .iter()
@@ -62,6 +65,9 @@ pub fn holes(plan: &Plan) -> serde_json::Value {
         "signature": format!("{}({}) -> {}", identifier(&formula.name), read.join(", "), written.join(", ")),
         "product": (plan.variant.form != Form::Stored).then(|| &inputs[0]),
         "streams": streams.collect::<Vec<_>>(),
+        "trays": trays.collect::<Vec<_>>(),
+        "team": plan.trays.team,
+        "tray_bytes": plan.trays.bytes,
         "vectors": plan.vectors.iter().map(|&index| &inputs[index]).collect::<Vec<_>>(),
         "totals": plan.totals.iter().map(|total| &outputs[total.output]).collect::<Vec<_>>(),
         "hoists": !hoisted.is_empty(),

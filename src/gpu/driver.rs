@@ -238,7 +238,11 @@ impl Current {
         let status = unsafe {
             sys::cuTensorMapEncodeTiled(
                 &mut map,
-                if size == 2 { Type::CU_TENSOR_MAP_DATA_TYPE_UINT16 } else { Type::CU_TENSOR_MAP_DATA_TYPE_UINT32 },
+                match size {
+                    1 => Type::CU_TENSOR_MAP_DATA_TYPE_UINT8,
+                    2 => Type::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                    _ => Type::CU_TENSOR_MAP_DATA_TYPE_UINT32,
+                },
                 extents.len() as u32,
                 base.0 as *mut c_void,
                 extents.as_ptr(),

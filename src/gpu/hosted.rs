@@ -4,8 +4,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::launch::Main;
 use super::{Buffer, DevicePtr, Gpu, Launch, Stream, Timeline};
 use crate::call::{Checked, group_ends};
+use crate::error::refuse;
 use crate::{Call, Itinerary, Result, Tensor, Tile};
 
 /// A call with all of its memory on the GPU.
@@ -65,7 +67,9 @@ impl Gpu {
             resident.enqueue([order.address(), log.address()])?;
             self.synchronize()?;
         }
-        let Launch { kernel, shape, .. } = &resident.launch;
+        let Some(Main { kernel, shape, .. }) = resident.launch.main() else {
+            refuse!(Argument, "a GEMM without columns launches no kernel, so there is nothing to trace")
+        };
         let words: Vec<_> = order.read()?.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word) as usize).collect();
         let tiles = words.as_chunks::<4>().0.iter().filter(|[.., rows]| *rows > 0);
         let tiles = tiles.map(|&[group, col, row, rows]| shape.tile(group, col, row, rows));

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::driver::{Device, Function};
 use crate::jit::{self, Key, Once};
 use crate::plan::{Form, Plan, Variant};
+use crate::quant::Format;
 use crate::{Epilogue, Reduce, Result, emit};
 
 /// A kernel that a [`Launch`](super::Launch) enqueues.
@@ -13,7 +14,7 @@ use crate::{Epilogue, Reduce, Result, emit};
 pub struct Launched {
     /// Its name, as a profiler shows it.
     pub name: String,
-    /// `rows`, `wgrad`, `apply`, `sum_slots` or `repack`.
+    /// `rows`, `wgrad`, `apply`, `sum_slots`, `repack`, `amax`, `quantize` or `dequantize`.
     pub kind: &'static str,
     /// Its key in the cache.
     pub key: Key,
@@ -31,6 +32,8 @@ pub enum Helper {
     Repack,
     SumSlots,
     Compare,
+    Quantize(emit::Quantizer),
+    Dequantize(Format),
 }
 
 #[derive(Default)]
@@ -64,6 +67,8 @@ impl Kernels {
             let (cuda, kind, threads) = match helper {
                 Helper::Repack => (emit::repack(), "repack", emit::REPACK_THREADS),
                 Helper::SumSlots => (emit::sum_slots(), "sum_slots", 32 * emit::SUM_WARPS),
+                Helper::Quantize(quantizer) => (quantizer.emit(), quantizer.kind(), emit::QUANTIZE_THREADS),
+                Helper::Dequantize(format) => (emit::dequantize(format), "dequantize", emit::REPACK_THREADS),
                 Helper::Compare => (include_str!("../../templates/compare.cu").to_owned(), "compare", 256),
             };
             self.load(device, &cuda, format!("grouptile_{kind}"), kind, threads, 0).map(Arc::new)

@@ -7,9 +7,11 @@ use super::driver::{Current, Grid};
 use super::kernels::{Launched, Loaded};
 use super::layout::{ALIGNMENT, Address, Layout};
 use super::maps::{Mapper, Role, TensorMap};
-use super::parameters::Struct;
+use super::operands::Readied;
+use super::parameters::{Draft, Struct};
 use super::totals::Fold;
 use super::{DevicePtr, Gpu, Stream};
+use crate::call::Sizes;
 use crate::emit::{MAX_FOLDS, REPACK_RUN, REPACK_THREADS};
 use crate::error::refuse;
 use crate::ir::Reduction;
@@ -22,9 +24,6 @@ const NULL: DevicePtr = DevicePtr(0);
 /// A checked call whose kernels are loaded. It can be run any number of times.
 pub struct Launch {
     pub(super) gpu: Arc<Gpu>,
-    pub(super) kernel: Arc<(Plan, Loaded)>,
-    pub(super) shape: Shape,
-    pub(super) ends: Option<Address>,
     pub(super) steps: Vec<Step>,
     pub(super) outputs: Vec<(String, Tensor<()>)>,
     pub(super) workspace_bytes: usize,
@@ -33,18 +32,28 @@ pub struct Launch {
 pub enum Step {
     Repack { kernel: Arc<Loaded>, from: Layout, to: Layout, lines_innermost: bool },
     Fill { to: Address, value: f32, floats: usize },
-    Main(Bindings),
-    Fold(Arc<Loaded>, Vec<Fold>),
+    Convert { kernel: Arc<Loaded>, grid: Grid, pass: Draft },
+    Main(Box<Main>),
+    Fold { kernel: Arc<Loaded>, folds: Vec<Fold>, ends: Option<Address>, sizes: Sizes },
+}
+
+/// The kernel that has the epilogue.
+pub struct Main {
+    pub kernel: Arc<(Plan, Loaded)>,
+    pub shape: Shape,
+    pub ends: Option<Address>,
+    pub bindings: Bindings,
 }
 
 /// The main kernel's tensors, in the plan's order.
 #[derive(Default)]
 pub struct Bindings {
-    /// For the M axis, and for the N axis.
-    pub operands: Option<[Layout; 2]>,
+    pub operands: Option<Readied>,
     /// The one of them whose rows are gathered, and the index.
     pub gathered: Option<(Layout, DevicePtr)>,
     pub streams: Vec<Layout>,
+    /// A `Destination` for each tray.
+    pub trays: Option<Draft>,
     pub vectors: Vec<Vector>,
     pub deposits: Vec<Address>,
     /// For listed matrices, where each lies along the group axis of its map.
@@ -70,10 +79,17 @@ impl Launch {
     /// The kernels that a run enqueues, in order.
     pub fn kernels(&self) -> impl Iterator<Item = &Launched> {
         self.steps.iter().filter_map(|step| match step {
-            Step::Repack { kernel, .. } | Step::Fold(kernel, _) => Some(&kernel.about),
-            Step::Main(_) => Some(&self.kernel.1.about),
+            Step::Repack { kernel, .. } | Step::Convert { kernel, .. } | Step::Fold { kernel, .. } => {
+                Some(&kernel.about)
+            }
+            Step::Main(main) => Some(&main.kernel.1.about),
             Step::Fill { .. } => None,
         })
+    }
+
+    /// There is none without columns.
+    pub(super) fn main(&self) -> Option<&Main> {
+        self.steps.iter().find_map(|step| if let Step::Main(main) = step { Some(&**main) } else { None })
     }
 
     /// Enqueues the call on `stream`, without waiting for anything. The stream may be capturing a graph.
@@ -125,8 +141,9 @@ impl Launch {
                 Step::Repack { kernel, from, to, lines_innermost } => {
                     (&**kernel, run.repack(from, to, *lines_innermost))
                 }
-                Step::Main(bindings) => (&self.kernel.1, run.main(bindings)?),
-                Step::Fold(kernel, folds) => (&**kernel, run.fold(folds)),
+                Step::Convert { kernel, grid, pass } => (&**kernel, (*grid, vec![run.complete(pass)])),
+                Step::Main(main) => (&main.kernel.1, run.main(main)?),
+                Step::Fold { kernel, folds, ends, sizes } => (&**kernel, run.fold(folds, *ends, *sizes)),
             };
             let parameters: Vec<_> = parameters.iter_mut().map(Struct::finish).collect();
             // SAFETY: the parameters mirror the template's, and name only memory for which the caller vouches.
@@ -157,26 +174,35 @@ impl Run<'_> {
             Address::Given(pointer) => pointer,
             Address::Output(index) => self.outputs[index],
             Address::Workspace(offset) => DevicePtr(self.workspace.0 + offset as u64),
+            Address::Zeros => DevicePtr(self.counter.0 + 16),
         }
     }
 
-    fn ends(&self) -> DevicePtr {
-        self.launch.ends.map_or(NULL, |ends| self.resolve(ends))
+    fn or_null(&self, address: Option<Address>) -> DevicePtr {
+        address.map_or(NULL, |address| self.resolve(address))
     }
 
-    fn map(&self, layout: &Layout, role: Role, to: &mut Struct) -> Result<()> {
-        let (base, zeros) = (self.resolve(layout.address), DevicePtr(self.counter.0 + 16));
-        Mapper { current: self.current, layout, base, zeros }.write(self.launch.kernel.0.variant.backend, role, to)
+    fn complete(&self, draft: &Draft) -> Struct {
+        let mut whole = Struct::default();
+        whole.draft(draft, |address| self.resolve(address));
+        whole
     }
 
-    fn main(&self, bindings: &Bindings) -> Result<Order> {
-        let (plan, shape) = (&self.launch.kernel.0, &self.launch.shape);
+    fn main(&self, Main { kernel, shape, ends, bindings }: &Main) -> Result<Order> {
+        let plan = &kernel.0;
+        let map = |layout: &Layout, role: Role, to: &mut Struct| {
+            let (base, zeros) = (self.resolve(layout.address), self.resolve(Address::Zeros));
+            Mapper { current: self.current, layout, base, zeros }.write(plan.variant.backend, role, to)
+        };
         let mut arguments = Struct::default();
         for layout in &bindings.streams {
-            self.map(layout, Role::Stream, &mut arguments)?;
+            map(layout, Role::Stream, &mut arguments)?;
         }
         for (layout, _) in bindings.streams.iter().zip(&plan.dock.streams).filter(|(_, stream)| stream.is_output) {
             arguments.pointer(self.resolve(layout.address)).longs(&[layout.line.stride * layout.dtype.size()]);
+        }
+        if let Some(trays) = &bindings.trays {
+            arguments.draft(trays, |address| self.resolve(address));
         }
         for vector in &bindings.vectors {
             let (data, strides, number) = match vector {
@@ -191,19 +217,19 @@ impl Run<'_> {
         arguments.pointer(self.trace[0]).pointer(self.trace[1]);
 
         let (mut problem, sizes) = (Struct::default(), shape.sizes);
-        problem.pointer(self.ends()).pointer(self.counter).pointer(self.launch.gpu.scratch.fault());
+        problem.pointer(self.or_null(*ends)).pointer(self.counter).pointer(self.launch.gpu.scratch.fault());
         problem.words(&[sizes.groups, sizes.rows, sizes.cols, sizes.k, shape.col_tiles, shape.col_sets, shape.band]);
         problem.words(&[shape.cluster as usize]);
         problem.words(&bindings.places).words(&vec![0; plan.variant.places() + 1 - bindings.places.len()]);
 
         let is_hopper = plan.variant.backend == Backend::Hopper;
         let mut parameters = vec![arguments, problem];
-        if let (Some([panels, rows]), Some(ring)) = (&bindings.operands, &plan.ring) {
+        if let (Some(Readied { layouts, quantized }), Some(ring)) = (&bindings.operands, &plan.ring) {
             let mut operands = Struct::default();
-            for (layout, roles) in [panels, rows].into_iter().zip(Role::of_operands(plan, ring.step, shape)) {
+            for (layout, roles) in layouts.iter().zip(Role::of_operands(plan, ring.step, shape)) {
                 for role in roles {
                     match role {
-                        Some(role) => self.map(layout, role, &mut operands)?,
+                        Some(role) => map(layout, role, &mut operands)?,
                         None => _ = operands.map(TensorMap::default()),
                     }
                 }
@@ -211,6 +237,9 @@ impl Run<'_> {
             if let Some((source, index)) = bindings.gathered {
                 let pitch = source.col.extent * source.dtype.size();
                 operands.pointer(self.resolve(source.address)).pointer(index).words(&[pitch]);
+            }
+            if let Some(quantized) = quantized {
+                operands.draft(quantized, |address| self.resolve(address));
             }
             parameters.push(operands);
         }
@@ -234,9 +263,9 @@ impl Run<'_> {
         (Grid { blocks: warps.div_ceil(REPACK_THREADS as usize / 32), ..Grid::default() }, vec![copy])
     }
 
-    fn fold(&self, folds: &[Fold]) -> Order {
-        let (mut all, sizes, mut blocks) = (Struct::default(), self.launch.shape.sizes, 0);
-        all.pointer(self.ends()).words(&[sizes.groups, sizes.rows]);
+    fn fold(&self, folds: &[Fold], ends: Option<Address>, sizes: Sizes) -> Order {
+        let (mut all, mut blocks) = (Struct::default(), 0);
+        all.pointer(self.or_null(ends)).words(&[sizes.groups, sizes.rows]);
         // The spare entries repeat the last, and start past the grid's end.
         for index in 0..MAX_FOLDS {
             let fold = &folds[index.min(folds.len() - 1)];

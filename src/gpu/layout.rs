@@ -13,6 +13,14 @@ pub enum Address {
     Given(DevicePtr),
     Output(usize),
     Workspace(usize),
+    /// 16 bytes of zeros, which stand in for an empty tensor.
+    Zeros,
+}
+
+impl Address {
+    pub fn is_aligned(self) -> bool {
+        !matches!(self, Self::Given(DevicePtr(at)) if at % ALIGNMENT as u64 != 0)
+    }
 }
 
 /// Hands out parts of the workspace.
@@ -73,23 +81,19 @@ impl Layout {
     }
 
     /// An operand `[rows, cols]`.
-    pub fn matrix(tensor: &Tensor<DevicePtr>) -> Self {
-        Self::of(tensor, Address::Given(tensor.data), Axes { along: Along::Row, across: Across::Col }, Pairs::Halves)
+    pub fn matrix(tensor: &Tensor<Address>) -> Self {
+        Self::of(tensor, tensor.data, Axes { along: Along::Row, across: Across::Col }, Pairs::Halves)
     }
 
     /// `w[groups, n, k]`
-    pub fn weights(w: &Tensor<DevicePtr>, halves: usize, pairs: Pairs) -> Self {
+    pub fn weights(w: &Tensor<Address>, halves: usize, pairs: Pairs) -> Self {
         let dimensions = [0, 2, 1].map(|index| Dimension { extent: w.shape[index], stride: w.strides[index] });
-        Self::new(Address::Given(w.data), w.dtype, dimensions, halves, pairs)
+        Self::new(w.data, w.dtype, dimensions, halves, pairs)
     }
 
     /// One matrix of the batch, which lies at `address`.
     pub fn matrix_at(&self, address: Address) -> Self {
         Self { address, batch: SINGLE, ..*self }
-    }
-
-    pub fn is_output(&self) -> bool {
-        matches!(self.address, Address::Output(_))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -112,10 +116,13 @@ impl Layout {
             let bytes = stride.saturating_mul(self.dtype.size());
             extent == 1 || bytes % ALIGNMENT == 0 && (1..1 << 34).contains(&bytes)
         };
-        let starts_well = !matches!(self.address, Address::Given(DevicePtr(at)) if at % ALIGNMENT as u64 != 0);
         // Interleaved pairs with the columns innermost are mapped as one run.
         let halves_start_well = self.is_interleaved() && !lines_innermost || is_aligned(self.half);
-        starts_well && inner.stride == 1 && is_aligned(outer) && is_aligned(self.batch) && halves_start_well
+        self.address.is_aligned()
+            && inner.stride == 1
+            && is_aligned(outer)
+            && is_aligned(self.batch)
+            && halves_start_well
     }
 
     /// The same elements in the workspace, with the innermost dimension padded to a multiple of `unit` elements.

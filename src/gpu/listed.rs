@@ -22,7 +22,8 @@ mod tests {
     use crate::{DType, Pairs, Tensor};
 
     fn indices(places: &[u64]) -> Option<(usize, Vec<usize>)> {
-        let layout = Layout::weights(&Tensor::new(DevicePtr(0), DType::Bf16, &[places.len(), 8, 8]), 1, Pairs::Halves);
+        let layout =
+            Layout::weights(&Tensor::new(Address::Zeros, DType::Bf16, &[places.len(), 8, 8]), 1, Pairs::Halves);
         let places: Vec<_> = places.iter().copied().map(DevicePtr).collect();
         spanning(layout, &places).map(|(layout, indices)| (2 * layout.batch.stride, indices))
     }

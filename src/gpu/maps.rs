@@ -32,26 +32,34 @@ pub enum Role {
 
 impl Role {
     /// The maps of a GEMM's panels, and those of its rows. The copy engine needs one for each size of box, and each
-    /// takes the host time, so there is `None` for a size that no tile has.
+    /// takes the host time, so there is `None` for a size that no tile has, and for an operand that is widened.
     pub fn of_operands(plan: &Plan, step: u32, shape: &Shape) -> [Vec<Option<Self>>; 2] {
-        let Sizes { rows, cols, .. } = shape.sizes;
+        let Sizes { rows, cols, k, .. } = shape.sizes;
         let is_hopper = plan.variant.backend == Backend::Hopper;
         let half = (1..=PANEL as usize / 2).contains(&(cols % PANEL as usize)).then_some(Self::Panel(PANEL / 2));
+        let is_summed = plan.variant.has_transposed_rows();
         let panels = match plan.variant.form {
+            _ if is_summed => vec![Some(Self::Summed(DEPTH))],
             Form::Rows { transposed: true } => vec![Some(Self::TransposedPanel(plan.atom()))],
-            Form::Rows { .. } if is_hopper && plan.tile_cols() == PANEL => vec![Some(Self::Panel(PANEL)), half],
-            Form::Rows { .. } => vec![Some(Self::Panel(PANEL))],
-            _ => vec![Some(Self::Summed(DEPTH))],
+            _ if is_hopper && plan.tile_cols() == PANEL => vec![Some(Self::Panel(PANEL)), half],
+            _ => vec![Some(Self::Panel(PANEL))],
         };
         let heights = (step..=plan.walk.max_rows).step_by(step as usize);
-        let rows = match plan.variant.form {
-            Form::Rows { .. } if is_hopper => heights
-                .map(|height| (((height - step) as usize) < rows).then_some(Self::Rows(height / shape.cluster)))
+        let tallest = if plan.variant.form == Form::Wgrad { k } else { rows };
+        let rows = match (is_summed, is_hopper) {
+            (true, _) => vec![Some(Self::Summed(DEPTH / shape.cluster))],
+            (false, true) => heights
+                .map(|height| (((height - step) as usize) < tallest).then_some(Self::Rows(height / shape.cluster)))
                 .collect(),
-            Form::Rows { .. } => vec![Some(Self::Rows(step))],
-            _ => vec![Some(Self::Summed(DEPTH / shape.cluster))],
+            (false, false) => vec![Some(Self::Rows(step))],
         };
-        [panels, rows]
+        let mut both = [panels, rows];
+        for (roles, format) in both.iter_mut().zip(plan.variant.formats) {
+            if is_hopper && format.is_some() && plan.variant.widens() {
+                roles.fill(None);
+            }
+        }
+        both
     }
 }
 
@@ -73,7 +81,7 @@ impl Mapper<'_> {
             to.map(match role {
                 Role::Stream => self.clipped(FRAGMENT_ROWS),
                 Role::Summed(rows) => self.clipped(rows),
-                Role::Rows(rows) => self.encode([(col, DEPTH), (line, rows)]),
+                Role::Rows(rows) => self.encode([(col, self.depth()), (line, rows)]),
                 Role::Panel(cols) => self.panel(cols),
                 Role::TransposedPanel(atom) => self.transposed_panel(atom),
             }?);
@@ -85,6 +93,11 @@ impl Mapper<'_> {
             to.words(&[inner.extent, dtype.size()]);
         }
         Ok(())
+    }
+
+    /// The elements in a line of a stage.
+    fn depth(&self) -> u32 {
+        128 / self.layout.dtype.size() as u32
     }
 
     /// Each dimension with its extent in a box, innermost first.
@@ -124,7 +137,13 @@ impl Mapper<'_> {
             false => (cols, UNUSED),
         };
         let run = Dimension { extent: block, ..col };
-        self.encode([(line, DEPTH), (run, within), (blocks, cols / within), (half, half.extent as u32), (batch, 1)])
+        self.encode([
+            (line, self.depth()),
+            (run, within),
+            (blocks, cols / within),
+            (half, half.extent as u32),
+            (batch, 1),
+        ])
     }
 
     /// `atom` columns of weights whose `n` is contiguous, one stage deep.

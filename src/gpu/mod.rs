@@ -3,6 +3,8 @@
 //! [`Gpu::prepare`] checks a call, finds or compiles its kernels, and says what memory they need.
 //! [`Launch::run`] enqueues them. [`Gpu::run`] does all of that for tensors on the host.
 
+mod coded;
+mod convert;
 mod driver;
 mod events;
 mod hosted;
@@ -11,9 +13,11 @@ mod launch;
 mod layout;
 mod listed;
 mod maps;
+mod operands;
 mod parameters;
 mod prepare;
 mod scratch;
+mod stager;
 mod timeline;
 mod totals;
 mod track;

@@ -1,8 +1,10 @@
 //! Writes a C struct field by field, for a kernel's parameter.
 
 use super::DevicePtr;
+use super::layout::Address;
 use super::maps::TensorMap;
 
+#[derive(Clone)]
 pub struct Struct {
     bytes: Vec<u8>,
     alignment: usize,
@@ -50,8 +52,35 @@ impl Struct {
         self
     }
 
+    /// A nested struct, whose addresses are now known.
+    pub fn draft(&mut self, draft: &Draft, resolve: impl Fn(Address) -> DevicePtr) -> &mut Self {
+        let start = self.align(8).bytes.len();
+        self.bytes.extend_from_slice(&draft.fields.bytes);
+        for &(at, address) in &draft.blanks {
+            self.bytes[start + at..][..8].copy_from_slice(&resolve(address).0.to_le_bytes());
+        }
+        self.align(8)
+    }
+
     /// The struct, padded to its size.
     pub fn finish(&mut self) -> &[u8] {
         &self.align(self.alignment).bytes
+    }
+}
+
+/// A struct that is written before its addresses are known.
+#[derive(Clone, Default)]
+pub struct Draft {
+    pub fields: Struct,
+    blanks: Vec<(usize, Address)>,
+}
+
+impl Draft {
+    /// A pointer, which is null without an address.
+    pub fn address(&mut self, address: Option<Address>) -> &mut Self {
+        let at = self.fields.align(8).bytes.len();
+        self.blanks.extend(address.map(|address| (at, address)));
+        self.fields.longs(&[0]);
+        self
     }
 }

@@ -1,18 +1,54 @@
-//! Turns a call into the steps of a launch: copies for tensors that a kernel cannot use as they lie, the main kernel,
-//! and the sums of its slots.
+//! Turns a call into the steps of a launch: copies and conversions for tensors that a kernel cannot use as they lie,
+//! the main kernel, and the sums of its slots.
 
 use std::sync::Arc;
 
+use super::coded::Given;
+use super::convert::{Source, as_outputs};
 use super::kernels::Helper;
-use super::launch::{Bindings, Launch, Step, Vector};
+use super::launch::{Bindings, Launch, Main, Step, Vector};
 use super::layout::{ALIGNMENT, Address, Layout, Workspace};
-use super::{DevicePtr, Gpu, listed, totals};
+use super::parameters::Draft;
+use super::stager::Stager;
+use super::{DevicePtr, Gpu, operands, totals};
 use crate::call::{Argument, Checked, Gather, Operands};
 use crate::emit::MAX_FOLDS;
 use crate::error::refuse;
-use crate::ir::{Across, Axes};
-use crate::plan::{Form, Plan, Shape};
-use crate::{Along, Call, DType, Pairs, Reduce, Result, Tensor};
+use crate::plan::{Form, Shape};
+use crate::quant::Quantized;
+use crate::{Call, Reduce, Result, Tensor};
+
+/// A wanted output, and where it goes.
+struct Wanted<'a> {
+    name: &'a str,
+    /// As the main kernel writes it. One that is quantised afterwards lies in the workspace.
+    tensor: Tensor<Address>,
+    quantized: Option<(Quantized<Address>, Option<Given>)>,
+}
+
+fn wanted<'a>(checked: &Checked<'a, DevicePtr>, stager: &mut Stager) -> Result<Vec<Wanted<'a>>> {
+    let (mut all, mut number) = (Vec::new(), 0);
+    for (index, (output, described)) in checked.call.epilogue.outputs().iter().zip(&checked.outputs).enumerate() {
+        let Some(described) = described else { continue };
+        let mut wanted =
+            Wanted { name: &output.name, tensor: described.with_data(Address::Output(number)), quantized: None };
+        if let Some(layout) = &checked.quantized[index] {
+            let given = match checked.tensor_scale(index) {
+                Some(Argument::Tensor(tensor)) => Some(Given::Tensor(stager.float(&tensor)?)),
+                Some(Argument::Number(number)) => Some(Given::Number(number as f32)),
+                None => None,
+            };
+            wanted.quantized = Some((as_outputs(layout, number)?, given));
+            if stager.plan.trays.trays.iter().all(|tray| tray.index != all.len()) {
+                wanted.tensor.data = stager.workspace.take(described.span());
+            }
+            number += 1 + usize::from(layout.tensor_scale.is_some());
+        }
+        number += 1;
+        all.push(wanted);
+    }
+    Ok(all)
+}
 
 pub fn launch(gpu: &Arc<Gpu>, call: &Call<DevicePtr>) -> Result<Launch> {
     let mut checked = Checked::new(call)?;
@@ -29,26 +65,14 @@ pub fn launch(gpu: &Arc<Gpu>, call: &Call<DevicePtr>) -> Result<Launch> {
         after: Vec::new(),
     };
 
-    let halves = plan.formula.inputs[0].axes.halves();
-    let operands = match (&call.operands, plan.variant.form) {
-        (Operands::Linear { x, w }, form) => {
-            let (Some(x), Some(w)) = (x.plain(), w.plain()) else {
-                refuse!(Unavailable, "the GPU does not multiply quantised operands")
-            };
-            let by_line = form == Form::Rows { transposed: false };
-            Some([
-                stager.grouped(Layout::weights(w, halves, call.options.pairs), w.dtype, by_line, false)?,
-                stager.operand(x)?,
-            ])
-        }
-        (Operands::Wgrad { dy, x }, _) => Some([stager.operand(x)?, stager.operand(dy)?]),
-        (Operands::Stored(_), _) => None,
-    };
-    let gathered = call.gather.zip(operands).map(|(Gather { side, index }, operands)| (operands[side as usize], index));
+    let ends = call.offs.as_ref().map(|offs| stager.offsets(offs)).transpose()?;
+    let operands = operands::ready(&mut stager, &checked, ends)?;
+    let gathered = call.gather.filter(|_| plan.variant.gathers.is_some()).zip(operands.as_ref());
+    let gathered = gathered.map(|(Gather { side, index }, operands)| (operands.layouts[side as usize], index));
     if gathered.is_some_and(|(layout, _)| !matches!(layout.address, Address::Given(_))) {
         refuse!(Argument, "the rows of a gathered operand must start at multiples of {ALIGNMENT} bytes");
     }
-    let ends = call.offs.as_ref().map(|offs| stager.offsets(offs)).transpose()?;
+    let wanted = wanted(&checked, &mut stager)?;
 
     let given = |index: usize| {
         let tensor = match (checked.inputs[index], &call.operands) {
@@ -58,29 +82,38 @@ pub fn launch(gpu: &Arc<Gpu>, call: &Call<DevicePtr>) -> Result<Launch> {
         };
         Ok(Layout::of(tensor, Address::Given(tensor.data), plan.formula.inputs[index].axes, call.options.pairs))
     };
-    let wanted = |index: usize| {
-        Layout::of(&outputs[index].1, Address::Output(index), plan.formula.outputs[index].axes, call.options.pairs)
+    let written = |index: usize| {
+        let tensor = &wanted[index].tensor;
+        Layout::of(tensor, tensor.data, plan.formula.outputs[index].axes, call.options.pairs)
     };
     let mut bindings = Bindings { operands, gathered, ..Bindings::default() };
     for stream in &plan.dock.streams {
         let layout = match stream.is_output {
-            true => wanted(stream.index),
+            true => written(stream.index),
             false => given(stream.index).expect("only an input without axes is a number"),
         };
         bindings.streams.push(match plan.variant.form {
             Form::Wgrad => stager.grouped(layout, stream.dtype, false, stream.is_output)?,
-            _ => stager.mapped(layout, stream.dtype, false)?,
+            _ => stager.mapped(layout, stream.dtype, false, stream.is_output)?,
         });
+    }
+    for (index, Wanted { name, tensor, quantized }) in wanted.iter().enumerate() {
+        let Some((to, given)) = quantized else { continue };
+        if plan.trays.trays.iter().any(|tray| tray.index == index) {
+            bindings.trays.get_or_insert_with(Draft::default).destination(name, to, given.as_ref())?;
+        } else {
+            stager.converter(true).quantize(&Source::whole(name, tensor), to, given.as_ref())?;
+        }
     }
     for &index in &plan.vectors {
         bindings.vectors.push(match given(index) {
-            Ok(layout) => Vector::Tensor(stager.paired(layout)?),
+            Ok(layout) => Vector::Tensor(stager.paired(layout, false)?),
             Err(number) => Vector::Number(number),
         });
     }
     let mut rounds: Vec<Vec<_>> = Vec::new();
     for total in &plan.totals {
-        let output = stager.paired(wanted(total.output))?;
+        let output = stager.paired(written(total.output), true)?;
         let route =
             totals::route(total, plan.reduce().unwrap_or(Reduce::Slots), &shape, &output, &mut stager.workspace);
         if route.cleared > 0 {
@@ -100,96 +133,16 @@ pub fn launch(gpu: &Arc<Gpu>, call: &Call<DevicePtr>) -> Result<Launch> {
     let Stager { workspace, before: mut steps, after, places, .. } = stager;
     bindings.places = places;
     if shape.sizes.cols > 0 {
-        steps.push(Step::Main(bindings));
+        steps.push(Step::Main(Box::new(Main { kernel: kernel.clone(), shape, ends, bindings })));
     }
     for folds in rounds.iter().flat_map(|round| round.chunks(MAX_FOLDS)) {
-        steps.push(Step::Fold(gpu.kernels.helper(&gpu.device, Helper::SumSlots)?, folds.to_vec()));
+        steps.push(Step::Fold {
+            kernel: gpu.kernels.helper(&gpu.device, Helper::SumSlots)?,
+            folds: folds.to_vec(),
+            ends,
+            sizes: shape.sizes,
+        });
     }
     steps.extend(after);
-    Ok(Launch { gpu: gpu.clone(), kernel, shape, ends, steps, outputs, workspace_bytes: workspace.bytes })
-}
-
-/// Finds each tensor a layout that the main kernel can use, by a copy if need be.
-struct Stager<'a> {
-    gpu: &'a Gpu,
-    plan: &'a Plan,
-    /// The addresses of listed matrices, and the kernel's table for them.
-    listed: Option<&'a [DevicePtr]>,
-    places: Vec<usize>,
-    workspace: Workspace,
-    before: Vec<Step>,
-    after: Vec<Step>,
-}
-
-impl Stager<'_> {
-    fn operand(&mut self, tensor: &Tensor<DevicePtr>) -> Result<Layout> {
-        self.mapped(Layout::matrix(tensor), tensor.dtype, false)
-    }
-
-    fn fits(&self, layout: &Layout, dtype: DType, lines_innermost: bool, is_output: bool) -> bool {
-        // An output's rows are written and cleared 16 bytes at a time, even if there is only one.
-        let has_whole_rows = !is_output || (layout.line.stride * dtype.size()).is_multiple_of(ALIGNMENT);
-        layout.dtype == dtype
-            && layout.has(self.plan.variant.pairs)
-            && layout.is_addressable(lines_innermost)
-            && has_whole_rows
-    }
-
-    /// For copies of 16 bytes.
-    fn mapped(&mut self, layout: Layout, dtype: DType, lines_innermost: bool) -> Result<Layout> {
-        match self.fits(&layout, dtype, lines_innermost, layout.is_output()) {
-            true => Ok(layout),
-            false => self.repack(layout, dtype, lines_innermost, ALIGNMENT / dtype.size()),
-        }
-    }
-
-    /// The same for a matrix a group, which may be listed.
-    fn grouped(&mut self, layout: Layout, dtype: DType, lines_innermost: bool, is_output: bool) -> Result<Layout> {
-        let Some(listed) = self.listed else { return self.mapped(layout, dtype, lines_innermost) };
-        if let Some((spanning, places)) = listed::spanning(layout, listed).filter(|_| self.plan.variant.listed)
-            && self.fits(&spanning, dtype, lines_innermost, is_output)
-        {
-            self.places = places;
-            return Ok(spanning);
-        }
-        let (pairs, unit) = (self.plan.variant.pairs, ALIGNMENT / dtype.size());
-        let packed = layout.packed(&mut self.workspace, dtype, pairs, lines_innermost, unit);
-        let Address::Workspace(start) = packed.address else { unreachable!("packed tensors lie in the workspace") };
-        for (group, &place) in listed.iter().enumerate() {
-            let copy = packed.matrix_at(Address::Workspace(start + group * packed.batch.stride * dtype.size()));
-            self.copy(layout.matrix_at(Address::Given(place)), copy, lines_innermost, is_output)?;
-        }
-        self.places = (0..listed.len()).filter(|_| self.plan.variant.listed).collect();
-        Ok(packed)
-    }
-
-    /// For plain loads and stores, which take any strides.
-    fn paired(&mut self, layout: Layout) -> Result<Layout> {
-        let dtype = if layout.dtype.is_float() { layout.dtype } else { DType::F32 };
-        if layout.has(self.plan.variant.pairs) { Ok(layout) } else { self.repack(layout, dtype, false, 1) }
-    }
-
-    fn offsets(&mut self, offs: &Tensor<DevicePtr>) -> Result<Address> {
-        let axes = Axes { along: Along::None, across: Across::Col };
-        let layout = Layout::of(offs, Address::Given(offs.data), axes, Pairs::Halves);
-        let fits = offs.dtype == DType::I32 && (layout.col.stride == 1 || layout.col.extent == 1);
-        Ok(if fits { layout } else { self.repack(layout, DType::I32, false, 1)? }.address)
-    }
-
-    fn repack(&mut self, layout: Layout, dtype: DType, lines_innermost: bool, unit: usize) -> Result<Layout> {
-        let packed = layout.packed(&mut self.workspace, dtype, self.plan.variant.pairs, lines_innermost, unit);
-        self.copy(layout, packed, lines_innermost, layout.is_output())?;
-        Ok(packed)
-    }
-
-    fn copy(&mut self, theirs: Layout, ours: Layout, lines_innermost: bool, is_output: bool) -> Result<()> {
-        if !theirs.is_empty() {
-            let kernel = self.gpu.kernels.helper(&self.gpu.device, Helper::Repack)?;
-            match is_output {
-                true => self.after.push(Step::Repack { kernel, from: ours, to: theirs, lines_innermost }),
-                false => self.before.push(Step::Repack { kernel, from: theirs, to: ours, lines_innermost }),
-            }
-        }
-        Ok(())
-    }
+    Ok(Launch { gpu: gpu.clone(), steps, outputs, workspace_bytes: workspace.bytes })
 }

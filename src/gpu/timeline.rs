@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use crate::Tile;
-use crate::plan::{DEPTH, Form, PANEL, Plan, Shape};
+use crate::plan::{PANEL, Plan, Shape};
 use crate::schedule::Backend;
 
 /// The kernel's `Log` without its laps, and one `Lap`.
@@ -93,7 +93,7 @@ impl Timeline {
             multiprocessors: shape.blocks / plan.ring.as_ref().map_or(1, |ring| ring.memory.resident) as usize,
             step,
             strip: if is_hopper && plan.tile_cols() == PANEL { PANEL / 2 } else { PANEL } as usize,
-            slice: if plan.variant.form == Form::Wgrad { 16 } else { DEPTH as usize },
+            slice: if plan.variant.has_transposed_rows() { 16 } else { plan.variant.depth() as usize },
             peak: (is_hopper && cycles > 0 && timed > 0).then(|| PRODUCTS_A_CYCLE * cycles as f64 / timed as f64),
         };
         Self { losses: machine.losses(&laps, nanoseconds), laps, nanoseconds }

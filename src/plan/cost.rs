@@ -19,12 +19,12 @@ pub fn cluster(blocks: usize) -> u32 {
     if blocks.next_multiple_of(2) as f64 > blocks as f64 * ALONE { 1 } else { 2 }
 }
 
-/// The row tiles in a band, if each has `rows` rows, the product has `cols` columns, and both are `depth` long.
+/// The row tiles in a band, if each has `rows` rows, the product has `cols` columns, and both are `depth` bytes long.
 ///
 /// A group's weights are read from memory once for each band, unless they stay in L2 themselves. If they do, a tall
 /// band gains nothing, and its rows are more likely to be pushed out.
 pub fn band(rows: usize, cols: usize, depth: usize) -> usize {
-    let fitting = BAND_BYTES / (2 * depth.max(1));
+    let fitting = BAND_BYTES / depth.max(1);
     let most = if cols <= fitting { SQUARE_BAND } else { usize::MAX };
     (fitting / rows).clamp(LEAST_BAND, most)
 }

@@ -62,7 +62,7 @@ pub fn streams(formula: &Formula, variant: &Variant, reads: &[bool]) -> Vec<Stre
     let inputs = formula.inputs.iter().zip(&variant.inputs).enumerate().filter(|&(index, _)| is_streamed(index));
     let inputs = inputs.filter_map(|(index, (input, dtype))| Some((false, index, input.axes, (*dtype)?)));
     let outputs = formula.outputs.iter().zip(variant.outputs.iter().flatten()).enumerate();
-    let outputs = outputs.map(|(index, (output, &dtype))| (true, index, output.axes, dtype));
+    let outputs = outputs.filter_map(|(index, (output, written))| Some((true, index, output.axes, written.dtype()?)));
 
     let (mut streams, mut vacant, mut end) = (Vec::new(), Vec::<Stream>::new(), 0);
     for (is_output, index, axes, dtype) in inputs.chain(outputs).filter(|(_, _, axes, _)| axes.is_element()) {

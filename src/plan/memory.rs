@@ -1,7 +1,7 @@
 //! How each back end spends a block's shared memory.
 
 use super::tiling::Needs;
-use super::{Arch, Dock, KIB, PANEL};
+use super::{Arch, Dock, KIB, PANEL, Registers, Variant};
 use crate::schedule::{Backend, Stages};
 
 /// Hopper's tickets, and the most stages that its ring holds at once.
@@ -14,8 +14,7 @@ pub struct Demand<'a> {
     pub dock: &'a Dock,
     pub rows: u32,
     pub panels: u32,
-    pub is_wgrad: bool,
-    pub gathers: bool,
+    pub variant: &'a Variant,
     pub stages: Stages,
 }
 
@@ -24,6 +23,8 @@ pub struct Memory {
     /// The most stages in flight.
     pub stages: u32,
     pub ring_bytes: u32,
+    /// Of float32 scales, at the end of each stage.
+    pub table_bytes: u32,
     pub shared_bytes: u32,
     /// Blocks on one multiprocessor.
     pub resident: u32,
@@ -31,8 +32,9 @@ pub struct Memory {
 
 impl Demand<'_> {
     /// On failure, the sum that does not fit.
-    pub fn fit(&self, backend: Backend, arch: Arch) -> Result<Memory, String> {
-        match backend {
+    pub fn fit(&self) -> Result<Memory, String> {
+        let arch = self.variant.arch;
+        match self.variant.backend {
             Backend::Hopper => self.hopper(arch.shared_bytes(1)),
             // Two blocks hide each other's epilogues, if each still has a pipeline.
             Backend::Portable => match self.portable(arch, 2) {
@@ -43,7 +45,14 @@ impl Demand<'_> {
     }
 
     pub fn stage(&self) -> u32 {
-        128 * (self.panels * PANEL + if self.is_wgrad { self.rows.next_multiple_of(64) } else { self.rows })
+        let rows = if self.variant.has_transposed_rows() { self.rows.next_multiple_of(64) } else { self.rows };
+        128 * (self.panels * PANEL + rows) + self.table_bytes()
+    }
+
+    /// Stages start at multiples of a KiB.
+    fn table_bytes(&self) -> u32 {
+        let scales = if self.variant.promotes() { self.rows + self.panels * self.variant.panel_scales } else { 0 };
+        (4 * scales).next_multiple_of(KIB)
     }
 
     fn hoisted(&self) -> u32 {
@@ -55,8 +64,9 @@ impl Demand<'_> {
     fn hopper(&self, limit: u32) -> Result<Memory, String> {
         let (least, most) =
             if let Stages::Exactly(count) = self.stages { (count.max(3), count) } else { (3, MOST_STAGES) };
-        let (stage, buffers) = (self.stage(), 2 * self.dock.bytes());
-        let tables = 2 * self.hoisted() + TICKETS * (32 + 8) + MOST_STAGES * if self.gathers { 32 } else { 16 } + 8;
+        let (stage, buffers) = (self.stage(), 2 * self.dock.bytes() + self.needs.trays.bytes_for(2));
+        let barriers = if Registers::of(self.variant).filler > 0 { 32 } else { 16 };
+        let tables = 2 * self.hoisted() + TICKETS * (32 + 8) + MOST_STAGES * barriers + 8;
         let ring_bytes = limit.saturating_sub(buffers + tables) / KIB * KIB;
         if ring_bytes < least * stage {
             let sum = least * stage + buffers + tables;
@@ -64,7 +74,7 @@ impl Demand<'_> {
                 "{least} stages x {stage} bytes + {buffers} of buffers + {tables} of tables = {sum}, and a block has {limit}"
             ));
         }
-        Ok(Memory { stages: most, ring_bytes, shared_bytes: limit, resident: 1 })
+        Ok(Memory { stages: most, ring_bytes, table_bytes: self.table_bytes(), shared_bytes: limit, resident: 1 })
     }
 
     /// The buffers take the ring's place once the product is done.
@@ -72,6 +82,7 @@ impl Demand<'_> {
         let (limit, stage) = (arch.shared_bytes(resident), self.stage());
         let buffers = self.panels * self.dock.buffers * self.dock.buffer_bytes();
         let tables = self.panels * self.hoisted() + 32 * 64 + 64; // a `Walk` for each lane, and two jobs
+        let tables = self.needs.trays.after(tables, self.panels);
         let stages = match self.stages {
             Stages::Exactly(count) => count,
             Stages::Auto => (limit.saturating_sub(tables) / stage).clamp(2, 4),
@@ -83,6 +94,6 @@ impl Demand<'_> {
                  {shared_bytes}, and a block of {arch} has {limit}"
             ));
         }
-        Ok(Memory { stages, ring_bytes: stages * stage, shared_bytes, resident })
+        Ok(Memory { stages, ring_bytes: stages * stage, table_bytes: self.table_bytes(), shared_bytes, resident })
     }
 }

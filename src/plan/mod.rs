@@ -7,6 +7,7 @@ pub mod hoist;
 mod memory;
 mod target;
 mod tiling;
+mod tray;
 mod variant;
 mod walk;
 
@@ -14,6 +15,7 @@ pub use dock::{Dock, Stream};
 pub use memory::TICKETS;
 pub use target::Arch;
 pub use tiling::{Registers, Ring};
+pub use tray::Trays;
 pub use variant::{Form, Side, Variant};
 pub use walk::{Shape, Tile, Walk};
 
@@ -30,7 +32,7 @@ pub const SUBTILE: u32 = 32;
 /// The product's columns that one warpgroup holds.
 pub const PANEL: u32 = 128;
 
-/// The length of one stage along the products.
+/// The length of one stage of 16-bit operands, along the products.
 pub const DEPTH: u32 = 64;
 
 const KIB: u32 = 1024;
@@ -46,6 +48,7 @@ pub struct Plan {
     pub(crate) totals: Vec<Total>,
     pub(crate) hoisted: hoist::Hoisted,
     pub(crate) dock: Dock,
+    pub(crate) trays: Trays,
     pub(crate) walk: Walk,
     /// There is none without a GEMM.
     pub(crate) ring: Option<Ring>,
@@ -101,9 +104,10 @@ impl Plan {
         let totals: Vec<_> = totals.collect();
         let hoisted = hoist::Hoisted::of(&formula);
         let streams = dock::streams(&formula, &variant, &reads);
+        let trays = Trays::of(&formula, &variant);
         let tiling::Tiling { dock, walk, ring, shared_bytes } =
-            tiling::choose(&formula, &variant, &totals, &hoisted, streams)?;
-        Ok(Self { variant, formula, vectors, totals, hoisted, dock, walk, ring, shared_bytes })
+            tiling::choose(&formula, &variant, &totals, &hoisted, streams, &trays)?;
+        Ok(Self { variant, formula, vectors, totals, hoisted, dock, trays, walk, ring, shared_bytes })
     }
 
     /// The kernel's CUDA C.
@@ -129,11 +133,18 @@ impl Plan {
     /// Threads a block.
     pub(crate) fn threads(&self) -> u32 {
         match (self.variant.backend, &self.ring) {
-            (Backend::Hopper, Some(_)) if self.variant.gathers.is_some() => 512,
+            (Backend::Hopper, Some(_)) if Registers::of(&self.variant).filler > 0 => 512,
             (Backend::Hopper, Some(_)) => 384,
             (Backend::Hopper, None) => 160,
             (Backend::Portable, ring) => 128 * ring.as_ref().map_or(1, |ring| ring.panels),
         }
+    }
+
+    /// The shared memory that comes before the trays.
+    pub(crate) fn bytes_before_trays(&self) -> u32 {
+        let warpgroups =
+            self.ring.as_ref().map_or(1, |ring| if self.variant.backend == Backend::Hopper { 2 } else { ring.panels });
+        self.shared_bytes - self.trays.bytes_for(warpgroups)
     }
 
     /// The columns of transposed weights that are loaded as one box. A box must not mix the halves of blocked pairs.

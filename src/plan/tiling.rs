@@ -2,7 +2,7 @@
 
 use super::hoist::Hoisted;
 use super::memory::{Demand, Memory};
-use super::{Arch, Dock, FRAGMENT_ROWS, Form, KIB, Onto, PANEL, SUBTILE, Side, Stream, Total, Variant, Walk};
+use super::{Arch, Dock, FRAGMENT_ROWS, Form, KIB, Onto, PANEL, SUBTILE, Side, Stream, Total, Trays, Variant, Walk};
 use crate::Result;
 use crate::error::refuse;
 use crate::ir::Formula;
@@ -21,6 +21,9 @@ const TRIVIAL_COST: u32 = 40;
 /// Taller tiles than this are no faster.
 const TALLEST: u32 = 192;
 
+/// In FP8, each row also takes half a register for partial sums, and a quarter for its scale.
+const TALLEST_FP8: u32 = 112;
+
 /// The ring of stages, and the roles round it.
 #[derive(Clone, Debug)]
 pub struct Ring {
@@ -38,16 +41,22 @@ pub struct Ring {
 pub struct Registers {
     pub consumer: u32,
     pub helper: u32,
-    pub gatherer: u32,
+    /// Of the fourth, which gathers or widens an operand.
+    pub filler: u32,
 }
 
 impl Registers {
     /// Three warpgroups are launched with 168 each, and four with 128.
-    const USUAL: Self = Self { consumer: 232, helper: 40, gatherer: 0 };
-    const GATHERING: Self = Self { consumer: 224, helper: 40, gatherer: 24 };
+    const USUAL: Self = Self { consumer: 232, helper: 40, filler: 0 };
+    const GATHERING: Self = Self { consumer: 224, helper: 40, filler: 24 };
+    const WIDENING: Self = Self { consumer: 200, helper: 40, filler: 72 };
 
     pub fn of(variant: &Variant) -> Self {
-        if variant.gathers.is_some() { Self::GATHERING } else { Self::USUAL }
+        match variant.gathers {
+            Some(_) => Self::GATHERING,
+            None if variant.widens() => Self::WIDENING,
+            None => Self::USUAL,
+        }
     }
 }
 
@@ -61,6 +70,7 @@ pub struct Tiling {
 /// What the epilogue asks of a tile.
 pub struct Needs<'a> {
     pub hoisted: &'a Hoisted,
+    pub trays: &'a Trays,
     pub units: u32,
     /// Tiles must start at multiples of this.
     grain: u32,
@@ -72,10 +82,11 @@ pub fn choose(
     totals: &[Total],
     hoisted: &Hoisted,
     streams: Vec<Stream>,
+    trays: &Trays,
 ) -> Result<Tiling> {
     let units = 2 / formula.inputs[0].axes.halves() as u32;
     let grain = if totals.iter().any(|total| total.onto != Onto::Row) { SUBTILE } else { FRAGMENT_ROWS };
-    let needs = Needs { hoisted, units, grain };
+    let needs = Needs { hoisted, trays, units, grain };
 
     // Registers that stay taken through a fragment, and those of the elements in flight.
     let partials = totals.iter().map(|total| match total.onto {
@@ -84,11 +95,12 @@ pub fn choose(
         Onto::Whole => 1,
     });
     let staged = streams.iter().map(|stream| stream.bytes() / 512);
+    let staged = staged.chain(trays.trays.iter().map(|tray| 16 + 8 * units * tray.halves));
     let tables = hoisted.by_tile.len() + 2 * hoisted.by_col.len() + 4 * hoisted.by_row.len();
     let temporaries = hoisted.element_width + (hoisted.element_cost / 16).min(16);
     let registers = partials.chain(staged).sum::<u32>() + tables as u32 + temporaries;
     let (cost, is_hopper) = (8 * units * hoisted.element_cost, variant.backend == Backend::Hopper);
-    let is_light = totals.is_empty() && cost <= LIGHT_COST && registers <= 28;
+    let is_light = totals.is_empty() && trays.bytes == 0 && cost <= LIGHT_COST && registers <= 28;
     let unrolled = is_light && variant.form != Form::Stored && (!is_hopper || cost <= TRIVIAL_COST);
 
     let mut dock = Dock { streams, buffers: 0, parcel: units, unrolled };
@@ -119,6 +131,7 @@ fn stored(limit: u32, needs: &Needs, mut dock: Dock) -> Result<Tiling> {
     let rows = 64;
     dock.buffers = (48 * KIB / dock.buffer_bytes()).clamp(2, rows / FRAGMENT_ROWS * needs.units / dock.parcel);
     let (staging, tables) = (dock.bytes(), needs.hoisted.bytes(rows, needs.units * 64));
+    let staging = needs.trays.after(staging + tables, 1) - tables;
     if staging + tables > limit {
         refuse!(
             Plan,
@@ -136,17 +149,32 @@ fn stored(limit: u32, needs: &Needs, mut dock: Dock) -> Result<Tiling> {
 }
 
 fn gemm(variant: &Variant, needs: &Needs, mut dock: Dock, tallest: u32) -> Result<Tiling> {
-    let (lines, is_wgrad) = (&variant.lines, variant.form == Form::Wgrad);
-    let (is_hopper, stages) = (variant.backend == Backend::Hopper, lines.stages.unwrap_or(Stages::Auto));
-    let asked = panels(lines)?;
+    let (lines, is_hopper) = (&variant.lines, variant.backend == Backend::Hopper);
+    let (is_wgrad, is_fp8) = (variant.has_transposed_rows(), is_hopper && variant.promotes());
+    // The portable back end widens through registers, so a third stage would stay empty.
+    let stages = if variant.widens() && !is_hopper { Stages::Exactly(2) } else { lines.stages.unwrap_or(Stages::Auto) };
+    // So that any schedule goes with any format, a format that works at only one width has its way.
+    let asked = match panels(lines)? {
+        _ if needs.trays.team == 2 => Some(2),
+        _ if is_hopper && variant.widens() => Some(1),
+        asked => asked,
+    };
     // Without room for two blocks on a multiprocessor, one block takes two panels.
     let is_cramped = !is_hopper && variant.arch.shared_bytes(2) <= 80 * KIB;
     // Gathered rows cross between a cluster's blocks too slowly for one panel, so by default they serve two.
-    let widens = asked.is_none() && variant.gathers == Some(Side::Rows);
-    let mut panels = asked.unwrap_or(if is_cramped || widens { 2 } else { 1 });
+    let serves_two = asked.is_none() && variant.gathers == Some(Side::Rows);
+    // In FP8, one consumer alone leaves the tensor cores idle while it promotes.
+    let mut panels = asked.unwrap_or(if is_cramped || serves_two || is_fp8 { 2 } else { 1 });
     // A taller tile would spill this epilogue's registers.
     let tallest = match (is_hopper, variant.arch) {
+        (true, _) if is_fp8 => {
+            tallest.min(if variant.lines.tile.is_some() { 128 } else { TALLEST_FP8 }) / needs.grain * needs.grain
+        }
+        (true, _) if variant.widens() => {
+            (tallest - SUBTILE).clamp(64, if variant.formats[1].is_some() { 128 } else { TALLEST })
+        }
         (true, _) => tallest,
+        (false, _) if variant.widens() => (tallest - 2 * SUBTILE).clamp(64, 96),
         // At this height two blocks have room for only two stages each, so it is not for those who name their stages.
         (false, Arch::Sm90) if tallest == TALLEST && stages == Stages::Auto => TALLEST,
         // The portable mainloop holds its operands in registers too, and ptxas needs more for them on the other cards.
@@ -160,16 +188,16 @@ fn gemm(variant: &Variant, needs: &Needs, mut dock: Dock, tallest: u32) -> Resul
         if is_hopper && is_wgrad && rows > 64 {
             rows -= rows % 64;
         }
-        let demand = Demand { needs, dock: &dock, rows, panels, is_wgrad, gathers: variant.gathers.is_some(), stages };
-        match demand.fit(variant.backend, variant.arch) {
+        let demand = Demand { needs, dock: &dock, rows, panels, variant, stages };
+        match demand.fit() {
             // A fourth stage is worth more than a taller tile.
-            Ok(memory) if widens && panels > 1 && rows > 128 && memory.ring_bytes < 4 * demand.stage() => {
+            Ok(memory) if serves_two && panels > 1 && rows > 128 && memory.ring_bytes < 4 * demand.stage() => {
                 rows -= needs.grain
             }
             Ok(memory) => break memory,
             Err(_) if lines.buffers.is_none() && dock.buffers > 2 => dock.buffers -= 1,
             Err(_) if asked.is_none() && panels > 1 => panels = 1,
-            Err(_) if lines.tile.is_none() && rows > SUBTILE => rows -= SUBTILE,
+            Err(_) if (lines.tile.is_none() || needs.trays.team == 2) && rows > SUBTILE => rows -= SUBTILE,
             Err(sum) if lines.tile.is_none() && lines.stages.is_none() && lines.buffers.is_none() => refuse!(
                 Plan,
                 "the epilogue has too many tensors for shared memory, even with the smallest tile: {sum}; split it in two{}",

@@ -1,10 +1,12 @@
 //! All that tells one of an epilogue's kernels from another.
 
+use super::{DEPTH, PANEL, tray};
 use crate::call::{Argument, Checked, Operands};
 use crate::error::refuse;
 use crate::ir::Axes;
+use crate::quant::Format;
 use crate::schedule::{Backend, Lines};
-use crate::{Arch, DType, Pairs, Result};
+use crate::{Arch, DType, Operand, Pairs, Result};
 
 /// Where the product comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -33,17 +35,39 @@ impl Side {
     }
 }
 
+/// How a kernel writes an output.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Written {
+    Plain(DType),
+    Quantized(Format),
+}
+
+impl Written {
+    pub fn dtype(self) -> Option<DType> {
+        if let Self::Plain(dtype) = self { Some(dtype) } else { None }
+    }
+
+    pub fn format(self) -> Option<Format> {
+        if let Self::Quantized(format) = self { Some(format) } else { None }
+    }
+}
+
 /// What the kernel itself sees. A tensor that is not like this is repacked on the way in or out.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Variant {
     pub arch: Arch,
     pub backend: Backend,
     pub form: Form,
+    /// That of the operands, or bf16 if either is quantised.
     pub dtype: DType,
+    /// The operands' formats, by [`Side`].
+    pub formats: [Option<Format>; 2],
+    /// How many float32 scales a panel has in each stage: none, one, one for each half, or one for each column.
+    pub panel_scales: u32,
     pub pairs: Pairs,
     /// The type of each input that is present, and of each output that is wanted.
     pub inputs: Vec<Option<DType>>,
-    pub outputs: Vec<Option<DType>>,
+    pub outputs: Vec<Option<Written>>,
     pub lines: Lines,
     /// Whether the kernel looks up where each group's matrix lies.
     pub listed: bool,
@@ -57,18 +81,9 @@ impl Variant {
     pub const MAX_LISTED: usize = 512;
 
     pub fn of<D>(checked: &Checked<D>, arch: Arch) -> Result<Self> {
-        let (call, dtype) = (checked.call, checked.dtype);
-        let (form, operand) = match &call.operands {
-            Operands::Linear { w, .. } => {
-                let strides = w.described().strides;
-                (Form::Rows { transposed: strides[1] == 1 && strides[2] != 1 }, "x")
-            }
-            Operands::Wgrad { .. } => (Form::Wgrad, "dy"),
-            Operands::Stored(_) => (Form::Stored, call.epilogue.inputs()[0].name.as_str()),
-        };
-        if dtype == DType::F64 || dtype == DType::F32 && form != Form::Stored {
-            refuse!(Type, "`{operand}` has type {dtype}; expected bf16 or f16 on the GPU");
-        }
+        let (call, [of_rows, of_panels]) = (checked.call, checked.formats);
+        let form = form_of(checked)?;
+        let dtype = operand_type(checked, form)?;
 
         let is_native = |pairs| matches!(pairs, Pairs::Interleave(block) if matches!(block.get(), 1 | 32));
         let mut has_pairs = false;
@@ -95,7 +110,7 @@ impl Variant {
         let inputs = inputs.collect();
         let outputs = call.epilogue.outputs().iter().zip(&checked.outputs).map(|(output, wanted)| {
             let dtype = wanted.as_ref()?.dtype;
-            Some(seen_as(output.axes, if output.axes.is_element() { dtype } else { DType::F32 }))
+            Some(Written::Plain(seen_as(output.axes, if output.axes.is_element() { dtype } else { DType::F32 })))
         });
         let outputs = outputs.collect();
         let pairs = if has_pairs && is_native(call.options.pairs) { call.options.pairs } else { Pairs::Halves };
@@ -106,17 +121,36 @@ impl Variant {
         };
         let listed =
             form != Form::Stored && call.places.as_ref().is_some_and(|places| places.len() <= Self::MAX_LISTED);
-        let gathers = call.gather.map(|gather| gather.side);
+        // The pass that quantises an operand also gathers it.
+        let formats = [of_panels, of_rows];
+        let gathers = call.gather.map(|gather| gather.side).filter(|&side| formats[side as usize].is_none());
         if let Some(side) = gathers
-            && !side.can_be_gathered(arch, &checked.lines)?
+            && (formats != [None; 2] || !side.can_be_gathered(arch, &checked.lines)?)
         {
-            refuse!(Plan, "a kernel with this schedule cannot gather its rows");
+            refuse!(Plan, "a kernel with this schedule and these formats cannot gather its rows");
         }
-        Ok(Self {
+        let has_paired_weights = form != Form::Wgrad && call.epilogue.inputs()[0].axes.halves() == 2;
+        if of_panels.is_some() && has_paired_weights && pairs != call.options.pairs {
+            refuse!(
+                Argument,
+                "`pairs` is {}; expected halves, interleave:1 or interleave:32 for quantised weights on the GPU",
+                call.options.pairs
+            );
+        }
+        let panel_scales = match of_panels.filter(|format| format.is_promoted()) {
+            None => 0,
+            Some(Format::Fp8Tensor) => 1,
+            Some(Format::Fp8Block128x128) if !has_paired_weights || pairs != Pairs::Halves => 1,
+            Some(Format::Fp8Block128x128) if checked.sizes.cols % (PANEL as usize / 2) == 0 => 2,
+            Some(_) => PANEL,
+        };
+        let mut variant = Self {
             arch,
             backend: arch.backend(checked.lines.backend)?,
             form,
             dtype,
+            formats,
+            panel_scales,
             pairs,
             inputs,
             outputs,
@@ -124,7 +158,48 @@ impl Variant {
             listed,
             gathers,
             trace: call.options.trace,
-        })
+        };
+        for output in 0..variant.outputs.len() {
+            if let Some(format) = tray::fused(checked, output, &variant) {
+                variant.outputs[output] = Some(Written::Quantized(format));
+            }
+        }
+        Ok(variant)
+    }
+
+    /// Whether either operand is quantised.
+    pub fn is_narrow(&self) -> bool {
+        self.formats != [None; 2]
+    }
+
+    /// Whether float32 scales multiply the partial sums.
+    pub fn promotes(&self) -> bool {
+        self.panel_scales > 0
+    }
+
+    /// Whether threads turn the quantised operands into bf16. Only Hopper multiplies FP8 as it is.
+    pub fn widens(&self) -> bool {
+        self.is_narrow() && !(self.promotes() && self.backend == Backend::Hopper)
+    }
+
+    /// The stages whose codes fit in the registers of Hopper's wideners: four of one operand in 4 bits.
+    pub fn stages_ahead(&self) -> usize {
+        16 / self.formats.iter().flatten().map(|format| format.parts().0.bits()).sum::<usize>().max(1)
+    }
+
+    /// The length of one stage along the products.
+    pub fn depth(&self) -> u32 {
+        if self.is_narrow() && !self.widens() { 2 * DEPTH } else { DEPTH }
+    }
+
+    /// Whether the operand on the N axis has its depth as lines, as a weight gradient's do until they are quantised.
+    pub fn has_transposed_rows(&self) -> bool {
+        self.form == Form::Wgrad && !self.is_narrow()
+    }
+
+    /// The same for the operand on the M axis.
+    pub fn has_transposed_panels(&self) -> bool {
+        self.has_transposed_rows() || self.form == Form::Rows { transposed: true }
     }
 
     /// The length of the kernel's table of places.
@@ -139,4 +214,52 @@ impl Variant {
             Pairs::Interleave(block) => block.get() as u32,
         }
     }
+}
+
+fn form_of<D>(checked: &Checked<D>) -> Result<Form> {
+    let w = match &checked.call.operands {
+        Operands::Linear { w, .. } => w,
+        Operands::Wgrad { .. } => return Ok(Form::Wgrad),
+        Operands::Stored(_) => return Ok(Form::Stored),
+    };
+    let transposed = match (w, checked.formats[1]) {
+        (Operand::Plain(w), None) => w.strides[1] == 1 && w.strides[2] != 1,
+        (Operand::Transposed(_), Some(format)) if !format.is_promoted() => {
+            let product = &checked.call.epilogue.inputs()[0];
+            if product.axes.halves() == 2 {
+                refuse!(
+                    Argument,
+                    "`w` is {format} with its blocks along n, which the GPU cannot split for `{product}`; expected \
+                     blocks along k"
+                );
+            }
+            true
+        }
+        _ => false,
+    };
+    Ok(Form::Rows { transposed })
+}
+
+fn operand_type<D>(checked: &Checked<D>, form: Form) -> Result<DType> {
+    let (name, dtype) = match (&checked.call.operands, checked.formats) {
+        (Operands::Linear { x, w }, [None, Some(format)] | [Some(format), None]) => {
+            let (name, plain) = if checked.formats[0].is_none() { ("x", x) } else { ("w", w) };
+            if let Some(other) = plain.plain().filter(|plain| plain.dtype != DType::Bf16) {
+                refuse!(
+                    Type,
+                    "`{name}` has type {}; expected bf16 on the GPU, as only that holds {format} exactly",
+                    other.dtype
+                );
+            }
+            return Ok(DType::Bf16);
+        }
+        (_, [Some(_), _]) => return Ok(DType::Bf16),
+        (Operands::Linear { .. }, _) => ("x", checked.dtype),
+        (Operands::Wgrad { .. }, _) => ("dy", checked.dtype),
+        (Operands::Stored(_), _) => (checked.call.epilogue.inputs()[0].name.as_str(), checked.dtype),
+    };
+    if dtype == DType::F64 || dtype == DType::F32 && form != Form::Stored {
+        refuse!(Type, "`{name}` has type {dtype}; expected bf16 or f16 on the GPU");
+    }
+    Ok(dtype)
 }

@@ -57,6 +57,10 @@ impl Shape {
         let cluster = match (plan.ring.is_some() && plan.variant.backend == Backend::Hopper, plan.variant.gathers) {
             (false, _) => 1,
             (true, Some(Side::Rows)) => 2,
+            // Each block widens its own rows, so there is nothing to share.
+            (true, _) if plan.variant.widens() && plan.variant.formats[1].is_some() => {
+                checked.lines.cluster.unwrap_or(1)
+            }
             (true, _) => checked.lines.cluster.unwrap_or(cost::cluster(across)),
         };
         let (cluster_cols, col_tiles) = (tile_cols * (cluster * panels) as usize, across.div_ceil(cluster as usize));
@@ -75,6 +79,7 @@ impl Shape {
         };
         let (halves, col_sets) = (plan.formula.inputs[0].axes.halves(), sizes.cols.div_ceil(tile_cols) * 4);
         let depth = if is_wgrad { sizes.rows / sizes.groups.max(1) } else { sizes.k };
+        let depth = if plan.variant.formats[1].is_some() { depth } else { 2 * depth };
         let band = plan.walk.order.band.map_or(cost::band(max_rows, sizes.cols * halves, depth), |band| band as usize);
         Ok(Self { sizes, is_wgrad, halves, cluster_cols, col_tiles, col_sets, band, cluster, blocks, clusters })
     }

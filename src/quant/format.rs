@@ -41,6 +41,14 @@ impl Format {
         }
     }
 
+    /// The neighbours in a row that share a scale, unless the whole row does.
+    pub(crate) const fn run(self) -> Option<usize> {
+        match self.parts() {
+            (.., Block::Run(length) | Block::Square(length)) => Some(length),
+            _ => None,
+        }
+    }
+
     /// Whether its scales are float32. A product then applies them to its partial sums, as no 16-bit float holds a
     /// value times such a scale.
     pub(crate) const fn is_promoted(self) -> bool {

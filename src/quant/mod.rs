@@ -32,20 +32,14 @@ use crate::{DType, Result, Tensor};
 /// `nvfp4` and `fp8_tensor` take a `tensor_scale`, and without one they compute one from all of `x`. `fp8_tensor` keeps
 /// it as its `scales`.
 pub fn quantize<D: AsRef<[u8]>>(x: &Tensor<D>, format: Format, tensor_scale: Option<&Tensor<D>>) -> Result<Quantized> {
-    if !matches!(x.dtype, DType::Bf16 | DType::F16 | DType::F32) {
-        refuse!(Type, "`x` has type {}; expected bf16, f16 or f32", x.dtype);
-    }
-    let layout = Quantized::layout("x", format, &x.shape)?;
-    let given = tensor_scale.map(|given| usable(given, format, &x.shape)).transpose()?;
+    let layout = layout_for(x, format, tensor_scale)?;
+    let given = tensor_scale.map(|given| usable(given, format)).transpose()?;
     encode(&collected("x", x, |value| value as f32)?, &layout, given)
 }
 
 /// The exact product of each value and its scales, rounded once to `dtype`.
 pub fn dequantize<D: AsRef<[u8]>>(quantized: &Quantized<D>, dtype: DType) -> Result<Tensor> {
-    if !dtype.is_float() {
-        refuse!(Type, "`dtype` is {dtype}; expected bf16, f16, f32 or f64");
-    }
-    quantized.check()?;
+    result_for(quantized, dtype)?;
     let ((element, scale, block), shape) = (quantized.format.parts(), quantized.shape());
     let bytes = collected("values", &quantized.values, |byte| byte as u8)?;
     let inner = collected("scales", &quantized.scales, |stored| scale.decode(stored))?;
@@ -62,6 +56,29 @@ pub fn dequantize<D: AsRef<[u8]>>(quantized: &Quantized<D>, dtype: DType) -> Res
         }
     }
     Ok(wide)
+}
+
+/// The parts that [`quantize`] gives, if the types and shapes of its arguments fit.
+pub(crate) fn layout_for<D>(x: &Tensor<D>, format: Format, tensor_scale: Option<&Tensor<D>>) -> Result<Quantized<()>> {
+    if !matches!(x.dtype, DType::Bf16 | DType::F16 | DType::F32) {
+        refuse!(Type, "`x` has type {}; expected bf16, f16 or f32", x.dtype);
+    }
+    let mut layout = Quantized::layout("x", format, &x.shape)?;
+    let Some(given) = tensor_scale else { return Ok(layout) };
+    if !format.has_tensor_scale() {
+        refuse!(Argument, "`tensor_scale` is given, but {format} has none; only nvfp4 and fp8_tensor take one");
+    }
+    quantized::check_tensor_scale(given, if format == Format::Nvfp4 { &x.shape } else { &[] })?;
+    layout.tensor_scale = layout.tensor_scale.map(|_| Tensor::new((), DType::F32, &given.shape));
+    Ok(layout)
+}
+
+/// The same for [`dequantize`].
+pub(crate) fn result_for<D>(quantized: &Quantized<D>, dtype: DType) -> Result<Tensor<()>> {
+    if !dtype.is_float() {
+        refuse!(Type, "`dtype` is {dtype}; expected bf16, f16, f32 or f64");
+    }
+    quantized.check().map(|()| Tensor::new((), dtype, &quantized.shape()))
 }
 
 /// What a GEMM sees of `x` in this format, as f32. Its last dimension may be odd, and `tensor_scale` may be NaN.
@@ -110,12 +127,8 @@ fn encode(numbers: &[f32], layout: &Quantized<()>, given: Option<Tensor>) -> Res
     Ok(Quantized { format, values, scales, tensor_scale })
 }
 
-/// A copy of the caller's tensor scale, if a tensor of this shape can be quantised under it.
-fn usable<D: AsRef<[u8]>>(given: &Tensor<D>, format: Format, shape: &[usize]) -> Result<Tensor> {
-    if !format.has_tensor_scale() {
-        refuse!(Argument, "`tensor_scale` is given, but {format} has none; only nvfp4 and fp8_tensor take one");
-    }
-    quantized::check_tensor_scale(given, if format == Format::Nvfp4 { shape } else { &[] })?;
+/// A copy of the caller's tensor scale, if a tensor can be quantised under it.
+fn usable<D: AsRef<[u8]>>(given: &Tensor<D>, format: Format) -> Result<Tensor> {
     let numbers = collected("tensor_scale", given, |number| number as f32)?;
     numbers.iter().try_for_each(|&number| format.check_tensor_scale("tensor_scale", number))?;
     Tensor::from_fn(DType::F32, &given.shape, |index| numbers[index].into())

@@ -9,6 +9,9 @@ struct Arguments {
   Plane {{name}}_plane;
 {{/if}}
 {{/each}}
+{{#each trays}}
+  Destination {{name}}_destination;
+{{/each}}
 {{#each vectors}}
   Vector {{this}}_vector;
 {{/each}}
@@ -21,6 +24,9 @@ struct Arguments {
 
 {{#each streams}}
 using {{name}}_stream = Stream<{{dtype}}, {{halves}}, {{offset}}>;
+{{/each}}
+{{#each trays}}
+using {{name}}_tray = Tray<{{format}}, {{halves}}, {{offset}}>;
 {{/each}}
 
 // What does not vary along both rows and columns. One warp computes it for each tile, while the product is under way.
@@ -84,6 +90,9 @@ struct Epilogue {
     {{name}}_stream::read(site, buffer, {{name}}_in);
 {{/if}}
 {{/each}}
+{{#each trays}}
+    {{name}}_tray::Values {{name}}_out;
+{{/each}}
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
 {{#each by_element}}
@@ -95,9 +104,15 @@ struct Epilogue {
     {{name}}_stream::write(site, buffer, {{name}}_out);
 {{/if}}
 {{/each}}
+{{#each trays}}
+    {{name}}_tray::write(site, {{name}}_out);
+{{/each}}
   }
 
   DEVICE void end_fragment(const Arguments& arguments, const Site& site, bool ends_subtile) {
+{{#each trays}}
+    {{name}}_tray::empty(site, arguments.{{name}}_destination);
+{{/each}}
 {{#each partials}}
     {{#if (eq over_rows true)}}if (ends_subtile) {{/if}}{{name}}_partial.flush(site, arguments.{{output}}_total);
 {{/each}}
@@ -126,6 +141,9 @@ struct Epilogue {
 {{#if (eq is_output true)}}
     clear_rows(arguments.{{name}}_plane, end, p.rows, thread, threads);
 {{/if}}
+{{/each}}
+{{#each trays}}
+    {{name}}_tray::clear(arguments.{{name}}_destination, p, end, thread, threads);
 {{/each}}
   }
 };

@@ -11,9 +11,6 @@ DEVICE void copy_or_clear(bool wanted, u32 to, const char* from, bool clear) {
   asm volatile("{ .reg .pred p, q; setp.ne.u32 p, %2, 0; setp.ne.u32 q, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, q; }"
                ::"r"(to), "l"(from), "r"(u32(wanted)), "r"(u32(clear)) : "memory");
 }
-DEVICE void arrive_once_copied(Barrier& barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address(&barrier)) : "memory");
-}
 DEVICE void copy_to_block(u32 rank, const char* shared, u32 bytes, Barrier& barrier) {
   asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                ::"r"(address_at(rank, shared)), "r"(address(shared)), "r"(bytes), "r"(address_at(rank, &barrier)) : "memory");

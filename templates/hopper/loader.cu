@@ -13,9 +13,11 @@ struct Gathered { const char* data; const i64* index; u32 pitch; };
 
 // A box has a fixed size, so a row GEMM has a map for each height, and may have one for half a panel.
 struct Operands {
-  TensorMap panels[PANELS_TRANSPOSED ? 1 : UNITS], rows[WGRAD ? 1 : MAX_ROWS / STEP];
+  TensorMap panels[PANELS_TRANSPOSED ? 1 : UNITS], rows[ROWS_TRANSPOSED ? 1 : MAX_ROWS / STEP];
 {{#if (eq gathers true)}}
   Gathered gathered;
+{{else if (eq narrow true)}}
+  Quantized quantized[2];
 {{/if}}
 };
 
@@ -42,7 +44,7 @@ struct Loader {
   u32 rank, depth;
   Barrier& full;
 
-{{#if (eq wgrad true)}}
+{{#if (eq rows_transposed true)}}
   // Both operands are clipped at the group's end, so the last stage sees zeros past it.
   DEVICE void load_panel(u32 col, u32 halves, u32 to) const {
 #pragma unroll
@@ -58,6 +60,18 @@ struct Loader {
       if (atom * ATOM < height)
         share(blocks, to + atom * ATOM_BYTES + skip * 128, operands.rows[0],
               clipped(t.tile.row + atom * ATOM, 0, t.start + depth + skip, t.start + t.size), full);
+  }
+{{else if (eq wgrad true)}}
+  // A stage of FP8 is one matrix of each operand. The map of the rows has all of theirs one under the other.
+  DEVICE u32 matrix() const { return first_matrix(t.tile, t.start) + depth / 128; }
+
+  DEVICE void load_panel(u32 col, u32 halves, u32 to) const {
+    if (halves) copy_to_shared(to, operands.panels[2 - halves], {0, col, 0, 0, matrix()}, full, AS_USUAL);
+  }
+
+  DEVICE void load_rows(u32 blocks, u32 height, u32 to) const {
+    const u32 skip = rank * height / 2;
+    share(blocks, to + skip * 128, operands.rows[height / STEP - 1], 0, matrix() * p.k + t.tile.row + skip, full);
   }
 {{else}}
   // A panel of pairs is 64 first halves, then the 64 second halves, so that one thread ends up with both. Only when the
@@ -91,20 +105,20 @@ struct Loader {
   // The producer has little time to spare, so a WHOLE tile is loaded without a branch. Of gathered rows, the barrier
   // expects the half that the other block relays.
   template <bool WHOLE> DEVICE void load(u32 to) const {
-    const u32 height = WHOLE && WGRAD ? MAX_ROWS : t.height();
-    u32 bytes = (stage_bytes(height) - PANELS * PANEL_BYTES) >> GATHERS_ROWS;
-    if constexpr (!GATHERS_PANELS) {
+    const u32 height = WHOLE && ROWS_TRANSPOSED ? MAX_ROWS : t.height();
+    u32 bytes = WIDENS_ROWS ? 0 : row_bytes(height) >> GATHERS_ROWS;
+    if constexpr (!GATHERS_PANELS && !WIDENS_PANELS) {
 #pragma unroll
       for (u32 panel = 0; panel < PANELS; ++panel) {
         const u32 col = t.part(rank, panel).col, halves = WHOLE ? 2 : halves_at(p, col);
         load_panel(col, halves, to + panel * PANEL_BYTES), bytes += halves * PANEL_BYTES / 2;
       }
     }
-    if constexpr (!GATHERS_ROWS) load_rows(WHOLE ? 2 : p.cluster, height, to + PANELS * PANEL_BYTES);
+    if constexpr (!GATHERS_ROWS && !WIDENS_ROWS) load_rows(WHOLE ? 2 : p.cluster, height, to + PANELS * PANEL_BYTES);
     arrive_expecting(full, bytes);
   }
 };
 
 DEVICE bool is_whole(const Problem& p, const Ticket& t, u32 rank) {
-  return p.cluster == 2 && halves_at(p, t.part(rank, PANELS - 1).col) == 2 && (!WGRAD || t.height() == MAX_ROWS);
+  return p.cluster == 2 && halves_at(p, t.part(rank, PANELS - 1).col) == 2 && (!ROWS_TRANSPOSED || t.height() == MAX_ROWS);
 }

@@ -1,18 +1,5 @@
 // ---- The mainloop: one chain of accumulators, in ascending order ----
 
-// How wgmma finds an operand in shared memory. Its fields count in 16 bytes.
-template <bool TRANSPOSED>
-struct Descriptor {
-  static constexpr u64 ROW = TRANSPOSED ? ATOM * 2 : 128;          // bytes, and the width of the swizzle
-  static constexpr u64 SLICE = (TRANSPOSED ? 16 * ROW : 32) / 16;  // from one 16 of the depth to the next
-  static DEVICE u64 at(const char* shared) {
-    constexpr u64 BETWEEN_ATOMS = TRANSPOSED ? ATOM_BYTES / 16 : 1, BETWEEN_EIGHT_ROWS = 8 * ROW / 16, SWIZZLE = 128 / ROW;
-    return address(shared) % (1 << 18) / 16 | BETWEEN_ATOMS << 16 | BETWEEN_EIGHT_ROWS << 32 | SWIZZLE << 62;
-  }
-};
-using Panel = Descriptor<PANELS_TRANSPOSED>;
-using Rows = Descriptor<WGRAD>;
-
 // The accumulators as asm operands: those of the panel's two halves in turn. A tile uses as many as it has rows.
 #define TWO(n) "+f"(acc[0][n]), "+f"(acc[1][n])
 #define EIGHT(n) TWO(n), TWO(n + 1), TWO(n + 2), TWO(n + 3), TWO(n + 4), TWO(n + 5), TWO(n + 6), TWO(n + 7)
@@ -51,17 +38,6 @@ DEVICE void multiply_stage(Accumulators& acc, u32 which, u64 panel, u64 rows, u3
 DEVICE void await_earlier_stages() { asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory"); }
 DEVICE void await_all_stages(Accumulators& acc) { asm volatile("wgmma.wait_group.sync.aligned 0;" : ACCUMULATORS :: "memory"); }
 
-// Taking turns, a consumer multiplies while the other finishes its tile.
-DEVICE void await_turn(u32 consumer) {
-  if (TURNS > 1) asm volatile("bar.sync %0, 256;" ::"r"(1 + consumer) : "memory");
-}
-DEVICE void give_turn(u32 consumer) {
-  if (TURNS > 1) asm volatile("bar.arrive %0, 256;" ::"r"(1 + consumer) : "memory");
-}
-DEVICE void release(const Problem& p, u32 stage) {
-  if (lane_id() < p.cluster) arrive_at(lane_id(), SHARED.empty[stage % STAGES]);
-}
-
 DEVICE void multiply(Accumulators& acc, const Problem& p, const Ticket& t, u32 consumer, u32 halves) {
   const u32 steps = t.steps(p), bytes = stage_bytes(t.height());
   const u32 shape = (2 - halves) * (MAX_ROWS / STEP) + t.height() / STEP - 1;
@@ -75,8 +51,8 @@ DEVICE void multiply(Accumulators& acc, const Problem& p, const Ticket& t, u32 c
     const u64 panel = Panel::at(SHARED.ring + head + consumer % PANELS * PANEL_BYTES);
     const u64 rows = Rows::at(SHARED.ring + head + PANELS * PANEL_BYTES);
     wait(SHARED.full[stage % STAGES], stage / STAGES);
-    if (GATHERS_PANELS) show_to_copy_engine();  // whose view the tensor cores share
-    multiply_stage(acc, !halves ? 0 : WGRAD ? 4 * shape + slices : shape + 1, panel, rows, step);
+    if (GATHERS_PANELS || WIDENS_PANELS || WIDENS_ROWS) show_to_copy_engine();  // whose view the tensor cores share
+    multiply_stage(acc, !halves ? 0 : ROWS_TRANSPOSED ? 4 * shape + slices : shape + 1, panel, rows, step);
     await_earlier_stages();
     if (step) release(p, stage - 1);
   }

@@ -20,6 +20,9 @@ DEVICE void arrive(Barrier& barrier) {
 DEVICE void arrive_expecting(Barrier& barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address(&barrier)), "r"(bytes) : "memory");
 }
+DEVICE void arrive_once_copied(Barrier& barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address(&barrier)) : "memory");
+}
 // Waits until the barrier has been through its round number `round`.
 DEVICE void wait(Barrier& barrier, u32 round) {
   asm volatile("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }"

@@ -6,8 +6,9 @@ constexpr u32 TICKETS = {{tickets}};  // more than the scheduler can run ahead, 
 constexpr u32 TURNS = 2 / PANELS;  // a consumer takes one ticket in so many: with two panels, both work on every tile
 
 // A stage is only as long as its tile needs, so short tiles get a deeper pipeline. One that would cross the ring's end
-// starts at 0 instead; all roles follow that rule. A weight gradient's rows come in blocks of 64.
-DEVICE constexpr u32 stage_bytes(u32 height) { return PANELS * PANEL_BYTES + (WGRAD ? ceil_div(height, 64) * 64 : height) * DEPTH * 2; }
+// starts at 0 instead; all roles follow that rule. Transposed rows come in blocks of 64.
+DEVICE constexpr u32 row_bytes(u32 height) { return (ROWS_TRANSPOSED ? ceil_div(height, 64) * 64 : height) * 128; }
+DEVICE constexpr u32 stage_bytes(u32 height) { return PANELS * PANEL_BYTES + row_bytes(height) + TABLE_BYTES; }
 
 struct alignas(16) Ticket {
   Tile tile;         // with no rows, no work is left
@@ -29,7 +30,10 @@ struct alignas(16) Ticket {
 DEVICE u32 halves_at(const Problem& p, u32 col) { return col >= p.cols ? 0 : PRODUCT_HALVES == 1 && p.cols - col <= 64 ? 1 : 2; }
 
 // A part without columns has no epilogue but for one row, which keeps its consumer and its ferry in step.
-DEVICE Tile trimmed(const Problem& p, const Tile& part) { return {part.group, part.col, part.row, part.col < p.cols ? part.rows : 1}; }
+// Consumers that share their trays must both do it all.
+DEVICE Tile trimmed(const Problem& p, const Tile& part) {
+  return {part.group, part.col, part.row, part.col < p.cols || {{shares_trays}} ? part.rows : 1};
+}
 
 struct Shared {
   char ring[RING_BYTES];
@@ -38,6 +42,8 @@ struct Shared {
   Barrier full[STAGES], empty[STAGES], posted[TICKETS], wanted;
 {{#if (eq gathers true)}}
   Barrier vacant[STAGES], gathered[STAGES];
+{{else if (eq widens true)}}
+  Barrier vacant[STAGES];
 {{/if}}
   Dock docks[2];
 };

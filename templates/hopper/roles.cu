@@ -2,6 +2,9 @@
 
 constexpr u32 LEAD = 6;  // the next tile is drawn this many stages before it is needed
 
+// Who arrives at a full stage: the producer, and then the relay, each gatherer, each widening warp or each lane with scales.
+constexpr u32 FILLERS = 1 + GATHERS_ROWS + GATHERS_PANELS * GATHERERS + 4 * (WIDENS_PANELS || WIDENS_ROWS) + 32 * (TABLE_BYTES > 0);
+
 DEVICE void schedule(const Arguments& arguments, const Problem& p) {
   const u32 clusters = gridDim.x >> (p.cluster - 1);
   Walk walk(p, clusters);
@@ -41,18 +44,23 @@ DEVICE void produce(const Operands& operands, const Problem& p, u32 rank) {
         wait(SHARED.empty[retired % STAGES], retired / STAGES);
       }
       room -= need, held = held << 8 | need >> 10;
-      if (!elect()) continue;
-{{#if (eq gathers true)}}
-      arrive(SHARED.vacant[stage % STAGES]);
+      if (elect()) {
+{{#if (or gathers widens)}}
+        arrive(SHARED.vacant[stage % STAGES]);
 {{/if}}
-      const Loader loader{operands, p, t, rank, step * DEPTH, SHARED.full[stage % STAGES]};
-      if (whole) loader.load<true>(address(SHARED.ring + head));
-      else loader.load<false>(address(SHARED.ring + head));
+        const Loader loader{operands, p, t, rank, step * DEPTH, SHARED.full[stage % STAGES]};
+        if (whole) loader.load<true>(address(SHARED.ring + head));
+        else loader.load<false>(address(SHARED.ring + head));
+      }
+{{#if (eq promotes true)}}
+      const Tables tables{operands.quantized[0].scales, operands.quantized[1].scales, p, t.part(rank, 0), first_matrix(t.tile, t.start)};
+      tables.fill(address(SHARED.ring + head + bytes - TABLE_BYTES), step), arrive_once_copied(SHARED.full[stage % STAGES]);
+{{/if}}
     }
   }
 }
 
-DEVICE void consume(const Arguments& arguments, const Problem& p, u32 rank, u32 consumer, u32 warp) {
+DEVICE void consume(const Arguments& arguments, const Operands& operands, const Problem& p, u32 rank, u32 consumer, u32 warp) {
   Berth berth{SHARED.docks[consumer], SHARED.staging[consumer]};
   if (consumer == 1) give_turn(0);
   if (!WGRAD && consumer == 1) Epilogue::clear_tail(arguments, p, blockIdx.x * 128 + threadIdx.x % 128, gridDim.x * 128);
@@ -65,6 +73,9 @@ DEVICE void consume(const Arguments& arguments, const Problem& p, u32 rank, u32 
     await_turn(consumer);
     watch.mark(arguments, BEGAN);
     multiply(acc, p, t, consumer, halves_at(p, part.col));
+{{#if (eq widens true)}}
+    apply_tensor_scales(acc, operands.quantized, part.group);
+{{/if}}
     watch.mark(arguments, MULTIPLIED);
     finish(arguments, p, trimmed(p, part), berth, warp, [&](Fragment& to, u32 index) { pick_fragment(to, acc, index); });
     watch.mark(arguments, FINISHED);
@@ -85,9 +96,11 @@ extern "C" __global__ __launch_bounds__({{threads}}, 1)
 void {{entry}}(const __grid_constant__ Arguments arguments, const __grid_constant__ Problem p,
     const __grid_constant__ Operands operands) {
   const u32 thread = threadIdx.x, warp = uniform(thread / 32), rank = blockIdx.x & (p.cluster - 1);
-  if (thread < STAGES) init(SHARED.full[thread], 1 + GATHERS_ROWS + GATHERS_PANELS * GATHERERS), init(SHARED.empty[thread], 4 * PANELS * p.cluster);
+  if (thread < STAGES) init(SHARED.full[thread], FILLERS), init(SHARED.empty[thread], 4 * PANELS * p.cluster);
 {{#if (eq gathers true)}}
   if (thread < STAGES) init(SHARED.vacant[thread], 1), init(SHARED.gathered[thread], GATHERERS);
+{{else if (eq widens true)}}
+  if (thread < STAGES) init(SHARED.vacant[thread], 1);
 {{/if}}
   if (thread < TICKETS) init(SHARED.posted[thread], 1);
   if (thread == 0) init(SHARED.wanted, 1);
@@ -100,12 +113,16 @@ void {{entry}}(const __grid_constant__ Arguments arguments, const __grid_constan
   if (!schedules) cluster_wait();  // the scheduler counts its tiles first
   if (warp < 8) {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 {{registers.consumer}};");
-    consume(arguments, p, rank, warp / 4, warp % 4);
+    consume(arguments, operands, p, rank, warp / 4, warp % 4);
 {{#if (eq gathers true)}}
   } else if (warp >= 12) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 {{registers.gatherer}};");
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 {{registers.filler}};");
     if (warp < 12 + GATHERERS / 32) gather(operands.gathered, p, rank);
     else relay(p, rank);
+{{else if (eq widens true)}}
+  } else if (warp >= 12) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 {{registers.filler}};");
+    widen(operands, p, rank);
 {{/if}}
   } else {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 {{registers.helper}};");

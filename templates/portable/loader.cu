@@ -7,10 +7,15 @@
 constexpr u32 STAGES = {{stages}};
 constexpr u32 BOX_LINES = 16 * PANELS, ATOM_BYTES = 64 * DEPTH * 2;
 
-DEVICE constexpr u32 lines_of(u32 height) { return WGRAD ? ceil_div(height, 64) * DEPTH : height; }
-constexpr u32 STAGE_BYTES = PANELS * PANEL_BYTES + lines_of(MAX_ROWS) * 128;
+DEVICE constexpr u32 lines_of(u32 height) { return ROWS_TRANSPOSED ? ceil_div(height, 64) * DEPTH : height; }
+constexpr u32 STAGE_BYTES = PANELS * PANEL_BYTES + lines_of(MAX_ROWS) * 128 + TABLE_BYTES;
 
-struct Operands { TensorMap panels, rows; };
+struct Operands {
+  TensorMap panels, rows;
+{{#if (eq narrow true)}}
+  Quantized quantized[2];
+{{/if}}
+};
 
 DEVICE u32 own_line() { return threadIdx.x / 8; }
 DEVICE u32 own_chunk() { return threadIdx.x % 8; }

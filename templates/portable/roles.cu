@@ -24,8 +24,6 @@ DEVICE void post(const Arguments& arguments, const Problem& p, u32 index, Job& t
   if (TRACED && job.tile.rows) arguments.trace[index] = job.tile;
 }
 
-DEVICE Tile own_part(const Tile& tile) { return {tile.group, tile.col + own_panel() * TILE_COLS, tile.row, tile.rows}; }
-
 extern "C" __global__ __launch_bounds__(128 * PANELS, 2 / PANELS)
 void {{entry}}(const __grid_constant__ Arguments arguments, const __grid_constant__ Problem p,
     const __grid_constant__ Operands operands) {
@@ -44,6 +42,9 @@ void {{entry}}(const __grid_constant__ Arguments arguments, const __grid_constan
       if (warp == 0) post(arguments, p, next_index(p, SHARED.index, SHARED.walks[0].total, gridDim.x), SHARED.jobs[turn ^ 1]);
       if (HOISTS && warp % 4 == 1) hoist(arguments, p, own_part(job.tile), SHARED.hoisted[own_panel()]);
     });
+{{#if (eq widens true)}}
+    apply_tensor_scales(acc, operands.quantized, job.tile.group);
+{{/if}}
     __syncthreads();
     watch.mark(arguments, MULTIPLIED);
     const Tile tile = own_part(job.tile);

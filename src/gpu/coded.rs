@@ -1,0 +1,100 @@
+//! Describes quantised tensors to kernels, as `[matrix][line][depth]` with their blocks along the depth.
+
+use super::layout::{ALIGNMENT, Address, Dimension, Workspace};
+use super::parameters::Draft;
+use crate::emit::QUANTIZE_SIDE;
+use crate::error::refuse;
+use crate::quant::{Format, Quantized};
+use crate::{Result, Tensor};
+
+/// The last two dimensions, and all before them as one. A single element has no stride.
+pub fn stack<D>(name: &str, tensor: &Tensor<D>) -> Result<[Dimension; 3]> {
+    let mut stack = [Dimension { extent: 1, stride: 0 }; 3];
+    for (from_last, (&extent, &stride)) in tensor.shape.iter().zip(&tensor.strides).rev().enumerate() {
+        let joined = &mut stack[2 - from_last.min(2)];
+        if joined.extent > 1 && extent > 1 && stride != joined.extent * joined.stride {
+            refuse!(Argument, "`{name}` has strides {:?}; expected evenly spaced matrices on the GPU", tensor.strides);
+        }
+        joined.stride = if joined.extent == 1 && extent > 1 { stride } else { joined.stride };
+        joined.extent *= extent;
+    }
+    if stack.iter().any(|dimension| dimension.extent > 1 << 30) {
+        refuse!(Argument, "`{name}` has shape {:?}; the limit for one dimension on the GPU is 2^30", tensor.shape);
+    }
+    Ok(stack)
+}
+
+/// The tensor-wide scale of a tensor that is being quantised, where the caller gives it.
+#[derive(Clone, Debug)]
+pub enum Given {
+    Number(f32),
+    /// Float32: one, or one for each matrix.
+    Tensor(Tensor<Address>),
+}
+
+/// The distance between the elements of a tensor that has one for each matrix, or just one.
+fn stride_of(name: &str, tensor: &Tensor<Address>) -> Result<usize> {
+    let column = Tensor {
+        shape: [&tensor.shape[..], &[1, 1]].concat(),
+        strides: [&tensor.strides[..], &[0, 0]].concat(),
+        ..*tensor
+    };
+    Ok(stack(name, &column)?[0].stride)
+}
+
+/// Room for a quantised tensor that only kernels see. Its lines are padded to 16 bytes, and the scales of neighbouring
+/// lines are neighbours, as a GEMM reads them.
+pub fn in_workspace(
+    workspace: &mut Workspace,
+    format: Format,
+    [matrices, lines, length]: [usize; 3],
+) -> Result<Quantized<Address>> {
+    let per_byte = format.parts().0.per_byte();
+    let padded = length.next_multiple_of(ALIGNMENT * per_byte);
+    let mut layout = Quantized::layout("the operand", format, &[matrices, lines, padded])?;
+    layout.scales =
+        Quantized::layout("the operand", format, &[matrices, lines, length.next_multiple_of(per_byte)])?.scales;
+    if let [matrices, lines, blocks] = layout.scales.shape[..] {
+        layout.scales = Tensor::new((), layout.scales.dtype, &[matrices, blocks, lines]).transposed();
+    }
+    layout.try_map("", &mut |_, part| Ok(part.with_data(workspace.take(part.span()))))
+}
+
+/// The matrices that a weight gradient's quantised operand has: see `templates/narrow/operands.cu`.
+pub fn grouped_matrices(rows: usize, groups: usize) -> usize {
+    rows / QUANTIZE_SIDE + groups
+}
+
+impl Draft {
+    /// A `Scales`.
+    pub fn scales(&mut self, name: &str, tensor: &Quantized<Address>) -> Result<&mut Self> {
+        let Quantized { format, scales, tensor_scale, .. } = tensor;
+        if scales.span() / scales.dtype.size() > u32::MAX as usize {
+            refuse!(Argument, "the scales of `{name}` span {} bytes; the limit is 2^32 scales", scales.span());
+        }
+        let is_empty = scales.count() == 0;
+        let [matrix, line, block] = stack(name, scales)?.map(|dimension| if is_empty { 0 } else { dimension.stride });
+        // A weight gradient counts its blocks on through the next matrices.
+        let block =
+            if block == 0 && scales.shape.len() == 3 && format.run().is_some() && !is_empty { matrix } else { block };
+        let shift = if *format == Format::Fp8Block128x128 { 7 } else { 0 };
+        let stride = tensor_scale.as_ref().map_or(Ok(0), |scale| stride_of(name, scale))?;
+        self.address(Some(if is_empty { Address::Zeros } else { scales.data }));
+        self.address(tensor_scale.as_ref().map(|scale| scale.data));
+        self.fields.words(&[matrix, line, block, shift, stride]).align(8);
+        Ok(self)
+    }
+
+    /// A `Destination`.
+    pub fn destination(&mut self, name: &str, to: &Quantized<Address>, given: Option<&Given>) -> Result<&mut Self> {
+        let [matrix, line, _] = stack(name, &to.values)?;
+        self.address(Some(to.values.data)).fields.longs(&[matrix.stride, line.stride]);
+        let (data, number, stride) = match given {
+            Some(Given::Tensor(tensor)) => (Some(tensor.data), 0.0, stride_of("tensor_scale", tensor)?),
+            Some(&Given::Number(number)) => (None, number, 0),
+            None => (None, 0.0, 0),
+        };
+        self.scales(name, to)?.address(data).fields.float(number).words(&[stride]);
+        Ok(self)
+    }
+}

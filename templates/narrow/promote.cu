@@ -1,0 +1,58 @@
+// ---- Promotion: float32 scales multiply each stage's partial sums, on their way to the accumulators ----
+//
+// A stage ends with a table of its scales: those of the tile's rows, and then so many for each panel.
+
+constexpr u32 PANEL_SCALES = {{panel_scales}};  // one, one for each half, or one for each column
+
+DEVICE void copy_word(u32 to, const float* from) { asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory"); }
+
+// One warp fills the tables of a block's tile. Past the tile's edges it repeats the last scale.
+struct Tables {
+  static constexpr u32 COUNT = PANELS * PANEL_SCALES;
+  const Scales &of_panels, &of_rows;
+  const Problem& p;
+  Tile tile;
+  u32 matrix;
+
+  DEVICE void fill(u32 table, u32 block) const {
+    const u32 lane = lane_id(), rows = of_rows.at(matrix, tile.row, block);
+    // A thread's four rows of each fragment lie side by side.
+    const u32 own = lane / 16 * 16 + lane % 8 / 2 * 4 + lane % 16 / 8 * 2 + lane % 2;
+#pragma unroll
+    for (u32 first = 0; first < MAX_ROWS; first += 32)
+      if (first + 32 <= MAX_ROWS || lane < 16)
+        copy_word(table + 4 * (first + own), advanced(static_cast<const float*>(of_rows.data), rows + min(first + lane, tile.rows - 1) * of_rows.line));
+#pragma unroll
+    for (u32 first = 0; first < COUNT; first += 32) {
+      const u32 at = (first + lane) * (128 / PANEL_SCALES), col = min(tile.col + at / 128 * TILE_COLS + at % TILE_COLS, p.cols - 1);
+      const u32 index = of_panels.at(matrix, line_of(p, col, at % 128 / TILE_COLS), block);
+      if (first + lane < COUNT) copy_word(table + 4 * (MAX_ROWS + first + lane), advanced(static_cast<const float*>(of_panels.data), index));
+    }
+  }
+};
+
+// The scales of a thread's four columns: two in each half of its panel.
+struct ColumnScales {
+  float of[2][2];
+
+  DEVICE ColumnScales(u32 table, u32 panel, u32 warp) {
+    const u32 own = table + 4 * (MAX_ROWS + panel * PANEL_SCALES + (PANEL_SCALES == 128 ? 16 * warp + lane_id() / 4 : 0));
+#pragma unroll
+    for (u32 i = 0; i < 4; ++i) {
+      const u32 at = (i / 2 * 64 + i % 2 * 8) * PANEL_SCALES / 128;
+      of[i / 2][i % 2] = i && at == 0 ? of[0][0] : i == 3 && at == 1 ? of[1][0] : __uint_as_float(load_word(own + 4 * at));
+    }
+  }
+};
+
+// The scales of a thread's four rows of one fragment.
+struct RowScales {
+  float of[4];
+  DEVICE void load(u32 table, u32 fragment) { load_floats(table + 64 * fragment + 16 * (lane_id() % 4), of); }
+};
+
+// For a thread's 8 elements of one half of a fragment.
+DEVICE void promote(float* acc, const float* partial, const float (&cols)[2], const RowScales& rows) {
+#pragma unroll
+  for (int i = 0; i < 8; ++i) acc[i] = fmaf(partial[i], cols[i / 2 % 2] * rows.of[i / 4 * 2 + i % 2], acc[i]);
+}
