@@ -179,7 +179,7 @@ impl Epilogue {
         Backward { epilogue: self.derived(formula), seeds }
     }
 
-    fn derived(&self, formula: Formula) -> Self {
+    pub(crate) fn derived(&self, formula: Formula) -> Self {
         Self::new(formula, self.0.schedule.clone())
     }
 

@@ -153,6 +153,14 @@ fn one_command_compiles_a_training_step() {
 }
 
 #[test]
+fn a_step_in_low_precision_gathers_in_no_gemm() {
+    let bare = "--without bias,bias1,bias2 --type prob=f32 --frozen x,w2 --listed";
+    let stdout = printed(&words(&format!("compile relu --step --arch sm_90a --precision fp8_block {bare}")));
+    let has = |role: &str| stdout.lines().any(|line| line.get(72..).is_some_and(|rest| rest.starts_with(role)));
+    assert!(["fc1", "fc2", "dact", "dw1"].into_iter().all(has) && !stdout.contains("gathering"), "{stdout}");
+}
+
+#[test]
 fn emit_checks_a_snapshot_without_nvrtc() {
     let dir = tempdir().unwrap();
     let emit = |options: &str, status| {
@@ -182,6 +190,21 @@ fn run_checks_every_kernel_and_example() {
         assert!(stdout.contains(" ran on the ") && stdout.contains(" TFLOP/s\n"), "{stdout}");
         let errors: Vec<f64> = stdout.lines().filter_map(|line| line.split_once("relative ")?.1.parse().ok()).collect();
         assert!(!errors.is_empty() && errors.iter().all(|&error| error < 0.004), "{stdout}");
+    }
+}
+
+#[test]
+fn run_takes_a_precision_and_quantised_outputs() {
+    for (precision, most) in [("fp8_block", 0.1), ("mxfp8", 0.15), ("mxfp4", 0.5), ("nvfp4", 0.5)] {
+        for kernel in ["fc1", "dact", "dw1"] {
+            let line =
+                format!("run examples/swiglu_fp8.gt --kernel {kernel} --precision {precision} --device cpu {SMALL}");
+            let stdout = printed(&words(&line));
+            assert!(stdout.contains(&format!("bf16 as {precision}: ")), "{stdout}");
+            assert_eq!(stdout.contains("  h  fp8_1x128["), kernel == "fc1", "{stdout}");
+            let error: f64 = stdout.trim_end().rsplit(' ').next().unwrap().parse().unwrap();
+            assert!(error < most && (error > 0.01 || kernel == "dact"), "{stdout}");
+        }
     }
 }
 
@@ -231,6 +254,7 @@ fn bad_input_is_named() {
         "compile swiglu --step --without bias3",
         "compile swiglu --step --frozen w",
         "run swiglu --n 7",
+        "run swiglu --precision mxfp8 --dtype f64",
         "run swiglu --pairs interleave:3",
         "schedule swiglu --sizes 5 --sms 1",
         "schedule swiglu --sizes 1073741824,1",

@@ -32,6 +32,12 @@ fn ours(dtype: Dtype) -> DType {
 
 /// A folder with `f.gt`, and with the tensors in `in`, but for those `removed` and with those `added`.
 fn folder(removed: &[&str], added: &[Entry]) -> TempDir {
+    labelled(removed, added, None)
+}
+
+/// The same where the metadata may name the format of `x`.
+fn labelled(removed: &[&str], added: &[Entry], format: Option<&str>) -> TempDir {
+    let metadata = format.map(|format| [("x.format".to_owned(), format.to_owned())].into());
     let is_kept = |entry: &&Entry| !removed.contains(&entry.0) && added.iter().all(|other| other.0 != entry.0);
     let entries: Vec<_> = TENSORS.iter().filter(is_kept).chain(added).collect();
     let bytes =
@@ -42,7 +48,7 @@ fn folder(removed: &[&str], added: &[Entry]) -> TempDir {
         .zip(&bytes)
         .map(|((name, dtype, shape, _), data)| (name, TensorView::new(*dtype, shape.to_vec(), data).unwrap()));
     let dir = tempdir().unwrap();
-    fs::write(dir.path().join("in"), safetensors::serialize(views, None).unwrap()).unwrap();
+    fs::write(dir.path().join("in"), safetensors::serialize(views, metadata).unwrap()).unwrap();
     fs::write(dir.path().join("f.gt"), EPILOGUE).unwrap();
     dir
 }
@@ -106,6 +112,68 @@ fn wrong_tensors_are_named_and_nothing_is_written() {
         message
     });
     support::snapshot("errors", "tensors", &messages.join("\n"));
+}
+
+/// `w` of [`TENSORS`] in MXFP4, with 2 for the second group's scales.
+const MXFP4: [Entry; 2] = [
+    ("w", Dtype::U8, &[2, 2, 1], &[2.0, 34.0, 16.0, 2.0]),
+    ("w.scales", Dtype::U8, &[2, 2, 1], &[127.0, 127.0, 128.0, 128.0]),
+];
+
+#[test]
+fn quantised_weights_are_read_either_way_round() {
+    let (plain, quantised) = (folder(&[], &[]), folder(&[], &MXFP4));
+    for weights in ["k", "n"] {
+        let [expected, found] =
+            [&plain, &quantised].map(|dir| (run(dir, "out", &["--weights", weights], 0), written(dir, "h")));
+        assert_eq!(found, expected);
+    }
+}
+
+#[test]
+fn a_quantised_output_is_the_next_x() {
+    for format in ["fp8_tensor", "fp8_row", "fp8_1x128", "mxfp8", "mxfp4", "nvfp4"] {
+        let (first, second) = (folder(&[], &[]), folder(&["x"], &[]));
+        let text = format!("epilogue f(acc[row, col], x[row]) {{ out h[row, col]: {format} = 6 * sign(x * acc) }}");
+        fs::write(first.path().join("f.gt"), text).unwrap();
+        let hidden = second.path().join("hidden");
+        run(&first, hidden.to_str().unwrap(), &[], 0);
+        let (_, header) = SafeTensors::read_metadata(&fs::read(hidden).unwrap()).unwrap();
+        assert_eq!(header.metadata().as_ref().unwrap()["h.format"], format);
+
+        let precision = if format.starts_with("fp8") { "fp8_block" } else { "mxfp8" };
+        let options = ["--inputs", "hidden", "--rename", "h=x", "--precision", precision, "--dtype", "f16"];
+        assert_eq!(run(&second, "out", &options, 0), "");
+        assert_eq!(written(&second, "h"), (Dtype::F16, vec![6.0, 12.0, 6.0, 12.0, 0.0, 0.0]), "{format}");
+    }
+}
+
+#[test]
+fn wrong_parts_are_named_with_what_is_expected() {
+    let zeros = &[0.0; 64];
+    let (e4m3, e2m1): (Entry, Entry) = (("x", Dtype::F8_E4M3, &[3, 2], zeros), ("x", Dtype::U8, &[3, 1], zeros));
+    let scales = |dtype, shape: &'static [usize]| -> Entry { ("x.scales", dtype, shape, zeros) };
+    let third = |dtype| -> Entry { ("x.tensor_scale", dtype, &[], zeros) };
+    let cases: [(&[Entry], Option<&str>, &[&str]); 16] = [
+        (&[e4m3, scales(Dtype::F32, &[3])], None, &[]),
+        (&[e4m3, scales(Dtype::F32, &[3, 1])], Some("fp8_tensor"), &[]),
+        (&[e4m3, scales(Dtype::BF16, &[3, 1])], None, &[]),
+        (&[e4m3, scales(Dtype::F32, &[3, 1])], Some("mxfp8"), &[]),
+        (&[e4m3, scales(Dtype::F32, &[3, 1])], Some("mxpf8"), &[]),
+        (&[e4m3, scales(Dtype::F32, &[3, 1])], None, &[]),
+        (&[], Some("mxfp4"), &[]),
+        (&[e2m1, scales(Dtype::F8_E8M0, &[3, 2])], None, &[]),
+        (&[e2m1, scales(Dtype::F8_E8M0, &[3, 1]), third(Dtype::F32)], None, &[]),
+        (&[e2m1, scales(Dtype::F8_E4M3, &[3, 1])], None, &[]),
+        (&[e2m1, scales(Dtype::F8_E4M3, &[3, 1]), third(Dtype::F16)], None, &[]),
+        (&[("w", Dtype::U8, &[2, 2, 1, 8], zeros), MXFP4[1]], None, &[]),
+        (&[("w", Dtype::U8, &[2, 2, 1, 16], zeros), MXFP4[1]], None, &[]),
+        (&[e2m1, scales(Dtype::U8, &[3, 1]), ("dy", Dtype::BF16, &[3, 1], zeros)], None, &["--kernel", "dw1"]),
+        (&[], None, &["--rename", "h=x"]),
+        (&[], None, &["--rename", "w=x"]),
+    ];
+    let messages = cases.map(|(added, format, options)| run(&labelled(&[], added, format), "out", options, 1));
+    support::snapshot("errors", "parts", &messages.join("\n"));
 }
 
 #[test]

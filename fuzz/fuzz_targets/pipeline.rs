@@ -2,6 +2,7 @@
 
 #![no_main]
 
+use grouptile::quant::Precision;
 use grouptile::{Arch, Call, DType, Epilogue, Error, Kernel, Options, Plan, Tensor};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
@@ -56,6 +57,7 @@ fn emit(epilogue: &Epilogue, choices: &mut Choices) {
     let mut options = Options::default();
     options.arch = [Arch::Sm90, Arch::Sm86][choices.next(2)];
     options.pairs = ["halves", "interleave:1", "interleave:32"][choices.next(3)].parse().unwrap();
+    options.precision = Precision::ALL.get(choices.next(2 * Precision::ALL.len())).copied();
     let folds_defaults = choices.next(2) == 1;
     for input in epilogue.inputs()[1..].iter().filter(|input| !folds_defaults || input.default.is_none()) {
         call = call.input(&input.name, tensor(&input.axes.shape(groups, rows, cols)));

@@ -6,6 +6,7 @@ use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use crate::error::refuse;
+use crate::quant::Precision;
 use crate::{Arch, DType, Kernel, Pairs, Result, jit};
 
 /// Fused, deterministic grouped GEMMs, generated from a few lines of text.
@@ -84,6 +85,9 @@ pub struct Shared {
     /// The operands' type: bf16 or f16, or on the CPU f32 or f64 [default: that of --inputs, else bf16]
     #[arg(long, value_name = "TYPE", value_parser = float_type)]
     pub dtype: Option<DType>,
+    /// Multiply in low precision: fp8_block, mxfp8, mxfp4 or nvfp4
+    #[arg(long)]
+    pub precision: Option<Precision>,
     /// Which dimension of w is contiguous [default: n for dact and dx, else k]
     #[arg(long, value_name = "DIMENSION")]
     pub weights: Option<Contiguous>,
@@ -141,9 +145,12 @@ pub struct Schedule {
 pub struct Run {
     #[command(flatten)]
     pub shared: Shared,
-    /// A safetensors file with x, w, offs and the epilogue's inputs [default: random data]
+    /// A safetensors file with x, w, offs and the epilogue's inputs; may be repeated [default: random data]
     #[arg(long, value_name = "IN", requires = "outputs", conflicts_with_all = ["groups", "rows", "k", "n", "seed"])]
-    pub inputs: Option<PathBuf>,
+    pub inputs: Vec<PathBuf>,
+    /// Read a tensor of --inputs, and its scales, under another name, such as h=x
+    #[arg(long, value_name = "OLD=NEW", value_delimiter = ',', value_parser = renaming, requires = "inputs")]
+    pub rename: Vec<(String, String)>,
     /// The safetensors file to write the outputs to
     #[arg(long, value_name = "OUT", requires = "inputs")]
     pub outputs: Option<PathBuf>,
@@ -251,6 +258,13 @@ fn typing(text: &str) -> Result<(String, DType)> {
     match text.split_once('=') {
         Some((name, dtype)) => Ok((name.trim().to_owned(), dtype.trim().parse()?)),
         None => refuse!(Argument, "expected a name and a type, such as `prob=f32`"),
+    }
+}
+
+fn renaming(text: &str) -> Result<(String, String)> {
+    match text.split_once('=') {
+        Some((old, new)) => Ok((old.trim().to_owned(), new.trim().to_owned())),
+        None => refuse!(Argument, "expected the name in the file and the name to read it as, such as `h=x`"),
     }
 }
 

@@ -1,11 +1,10 @@
 //! Measures outputs against a reference, element by element.
 
-use crate::ir::Op;
-use crate::{Call, DType, Epilogue, Error, Output, Reduction, Result, Tensor, cpu};
+use std::convert::identity;
 
-/// What float32 arithmetic may differ by, as a share of the size of its terms: the GPU's functions are good to a few
-/// units in the last place, and its sums are grouped differently.
-const ARITHMETIC: f64 = 1.0 / 65536.0;
+use super::leeway::{self, ARITHMETIC};
+use super::outcome::{self, Outcome};
+use crate::{Call, DType, Error, Reduction, Result, Tensor, cpu, quant};
 
 /// How far one output lies from its reference.
 pub struct Distance {
@@ -17,57 +16,60 @@ pub struct Distance {
     pub failure: Option<Error>,
 }
 
-/// The distance of the CPU's outputs from the same call in float64.
-pub fn with_float64(call: &Call<Vec<u8>>, outputs: &[(String, Tensor)]) -> Result<Vec<Distance>> {
-    let wide = call.try_map(|_, tensor| match tensor.dtype.is_float() {
-        true => converted(&tensor.view(), DType::F64),
+/// The distance of the CPU's outputs from the same call in float64, in which nothing is quantised.
+pub fn with_float64(call: &Call<Vec<u8>>, outputs: &[(String, Outcome)]) -> Result<Vec<Distance>> {
+    let mut wide = call.try_map(|_, tensor| match tensor.dtype.is_float() {
+        true => mapped(&tensor.view(), DType::F64, identity),
         false => Ok(tensor.clone()),
     })?;
+    wide.options.precision = None;
     let reference = cpu::run(&outputs.iter().fold(wide, |call, (name, _)| call.output(name, Some(DType::F64))))?;
-    let pairs = outputs.iter().zip(&reference);
-    Ok(pairs.map(|((name, found), (_, expected))| measure(name, found, expected, |_, _| f64::INFINITY)).collect())
+    let distances = outputs
+        .iter()
+        .zip(&reference)
+        .map(|((name, found), (_, expected))| Ok(measure(name, &*found.values()?, expected, |_, _| f64::INFINITY)));
+    distances.collect()
 }
 
-/// The distance of the GPU's outputs from the CPU's. An element may be off by one step of its type, since the two may
-/// round different ways, and by [`ARITHMETIC`].
-pub fn with_cpu(mut call: Call<Vec<u8>>, outputs: &[(String, Tensor)]) -> Result<Vec<Distance>> {
+/// The distance of the GPU's outputs from the CPU's. An element may be off by one step of its type or format, since
+/// the two may round different ways, and by what its arithmetic allows.
+pub fn with_cpu(call: Call<Vec<u8>>, outputs: &[(String, Outcome)]) -> Result<Vec<Distance>> {
     let declared = call.epilogue.clone();
     let wanted: Vec<_> =
         declared.outputs().iter().filter(|output| outputs.iter().any(|(name, _)| *name == output.name)).collect();
-    call.epilogue = with_magnitudes(&declared, &wanted)?;
-    let added = call.epilogue.outputs()[declared.outputs().len()..].to_vec();
-    let names = wanted.iter().copied().chain(&added).map(|output| &output.name);
-    let reference = cpu::run(&names.fold(call, |call, name| call.output(name, None)))?;
-    let mut magnitudes = reference[outputs.len()..].iter().map(|(_, magnitude)| magnitude);
-    let distances = outputs.iter().zip(&reference).zip(wanted).map(|(((name, found), (_, expected)), output)| {
-        let terms = if output.reduction == Some(Reduction::Sum) { magnitudes.next() } else { None };
-        let typical = root_mean_square(elements(expected));
-        measure(name, found, expected, |index, value| {
-            let terms = terms.map_or(value.abs() + typical, |terms| terms.at(index));
-            step(found.dtype, value) + ARITHMETIC * terms
-        })
-    });
-    Ok(distances.collect())
+    let (call, leeways) = leeway::add(call, &wanted)?;
+    let reference = outcome::gather(&call, cpu::run(&call)?)?;
+
+    let mut distances = Vec::new();
+    for (((name, found), (_, expected)), (output, leeway)) in
+        outputs.iter().zip(&reference).zip(wanted.iter().zip(leeways))
+    {
+        let steps = match (found, expected) {
+            (Outcome::Quantized(found), Outcome::Quantized(expected)) => {
+                Some([quant::steps(found)?, quant::steps(expected)?])
+            }
+            _ => None,
+        };
+        let leeway = reference.iter().find(|(other, _)| Some(other) == leeway.as_ref());
+        let leeway = leeway.map(|(_, leeway)| leeway.values()).transpose()?;
+        let (found, expected) = (found.values()?, expected.values()?);
+        let typical = root_mean_square(elements(&expected));
+        distances.push(measure(name, &found, &expected, |index, value| {
+            let rounding = steps.as_ref().map_or(step(found.dtype, value), |[found, expected]| {
+                // The scale may have rounded the other way too, but a wild one must not widen its own bound.
+                found.at(index).min(2.0 * expected.at(index)).max(expected.at(index))
+            });
+            let size = if output.reduction == Some(Reduction::Sum) { 0.0 } else { value.abs() + typical };
+            rounding + ARITHMETIC * size + leeway.as_ref().map_or(0.0, |leeway| leeway.at(index).abs())
+        }));
+    }
+    Ok(distances)
 }
 
-/// The same layout in another type.
-pub fn converted(tensor: &Tensor<&[u8]>, dtype: DType) -> Result<Tensor> {
-    let data = Tensor::from_fn(dtype, &[tensor.span() / tensor.dtype.size()], |offset| tensor.at(offset))?.data;
+/// The same layout in this type, with `change` applied to each element.
+pub fn mapped(tensor: &Tensor<&[u8]>, dtype: DType, change: impl Fn(f64) -> f64) -> Result<Tensor> {
+    let data = Tensor::from_fn(dtype, &[tensor.span() / tensor.dtype.size()], |offset| change(tensor.at(offset)))?.data;
     Ok(Tensor { dtype, ..tensor.with_data(data) })
-}
-
-/// The epilogue with one more output for each wanted `sum`: that of its terms' magnitudes, on which its error depends.
-fn with_magnitudes(epilogue: &Epilogue, wanted: &[&Output]) -> Result<Epilogue> {
-    let (mut formula, mut names) = (epilogue.formula().clone(), epilogue.formula().names());
-    for sum in wanted.iter().copied().filter(|output| output.reduction == Some(Reduction::Sum)) {
-        let values = sum.values.iter().map(|&value| formula.graph.apply(Op::Abs, &[value])).collect();
-        formula.outputs.push(Output { name: names.fresh("magnitude"), dtype: None, values, ..sum.clone() });
-    }
-    if formula.outputs.len() == epilogue.outputs().len() {
-        Ok(epilogue.clone())
-    } else {
-        Epilogue::parse(&formula.to_string())
-    }
 }
 
 /// At least the gap between the numbers of this type round `value`.
@@ -123,21 +125,69 @@ fn measure(name: &str, found: &Tensor, expected: &Tensor, bound: impl Fn(usize, 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Epilogue;
+    use crate::quant::Precision;
 
-    /// The verdict on the CPU's own outputs, with one element of one of them changed.
-    fn verdict(output: usize, index: usize, change: impl Fn(f64) -> f64) -> Option<String> {
-        let text =
-            "epilogue f(acc[row, col]) { out unwanted = sum(0 * acc); out h[row, col] = acc; out total = sum(acc) }";
-        let stored = Tensor::from_fn(DType::Bf16, &[2, 3], |index| [1.0, -1.0][index % 2]).unwrap();
-        let call = Call::apply(&Epilogue::parse(text).unwrap(), stored, None).output("h", None).output("total", None);
-        let mut outputs = cpu::run(&call).unwrap();
-        let tensor = &mut outputs[output].1;
+    /// The verdict on the CPU's own outputs, with one element of one of their parts changed.
+    fn verdict_on(call: Call<Vec<u8>>, part: usize, index: usize, change: impl Fn(f64) -> f64) -> Option<String> {
+        let mut parts = cpu::run(&call).unwrap();
+        let tensor = &mut parts[part].1;
         tensor.dtype.write(change(tensor.at(index)), &mut tensor.data[index * tensor.dtype.size()..]);
+        let outputs = outcome::gather(&call, parts).unwrap();
         with_cpu(call, &outputs)
             .unwrap()
             .into_iter()
             .find_map(|distance| distance.failure)
             .map(|error| error.to_string())
+    }
+
+    fn alternating(shape: &[usize]) -> Tensor {
+        Tensor::from_fn(DType::Bf16, shape, |index| [1.0, -1.0][index % 2]).unwrap()
+    }
+
+    fn verdict(output: usize, index: usize, change: impl Fn(f64) -> f64) -> Option<String> {
+        let text =
+            "epilogue f(acc[row, col]) { out unwanted = sum(0 * acc); out h[row, col] = acc; out total = sum(acc) }";
+        let call = Call::apply(&Epilogue::parse(text).unwrap(), alternating(&[2, 3]), None);
+        verdict_on(call.output("h", None).output("total", None), output, index, change)
+    }
+
+    #[test]
+    fn a_quantised_output_may_be_one_code_off() {
+        let epilogue = Epilogue::parse("epilogue f(acc[row, col]) { out h[row, col]: mxfp8 = 1.5 * acc }").unwrap();
+        let is_allowed = |part, by| {
+            verdict_on(Call::apply(&epilogue, alternating(&[2, 3]), None), part, 1, |code| code + by).is_none()
+        };
+        assert!(is_allowed(0, 1.0) && is_allowed(0, -1.0) && !is_allowed(0, 2.0));
+        assert!(!is_allowed(1, 1.0) && !is_allowed(1, 40.0));
+    }
+
+    #[test]
+    fn a_low_precision_product_that_cancels_is_judged_by_its_terms_through_the_epilogue() {
+        let text = "epilogue f(acc[row, 2*col]) {
+            let a, b = acc
+            out h[row, col]: f32 = 3 * a - b
+            out above[row, col] = a > 0
+            out total = sum(a)
+        }";
+        let is_allowed = |precision, part, by| {
+            let (x, offs) = (Tensor::from_fn(DType::Bf16, &[2, 256], |_| 1.0).unwrap(), Tensor::offsets(&[2]).unwrap());
+            let mut call = Call::linear(&Epilogue::parse(text).unwrap(), x, alternating(&[1, 2, 256]), offs);
+            call.options.precision = Some(precision);
+            verdict_on(call, part, 0, |value| value + by).is_none()
+        };
+        for (part, within, outside) in [(0, 0.49, 0.51), (1, 1.0, 2.0), (2, 0.24, 0.26)] {
+            assert!(is_allowed(Precision::Fp8Block, part, within) && !is_allowed(Precision::Fp8Block, part, outside));
+        }
+        assert!(!is_allowed(Precision::Mxfp8, 0, 0.02));
+    }
+
+    #[test]
+    fn a_weight_gradient_has_its_leeway_too() {
+        let mut call = Call::wgrad(alternating(&[8, 2]), alternating(&[8, 4]), Tensor::offsets(&[2, 6]).unwrap());
+        call.options.precision = Some(Precision::Fp8Block);
+        assert_eq!(verdict_on(call.clone(), 0, 8, identity), None);
+        assert!(verdict_on(call, 0, 8, |value| value + 0.25).unwrap().starts_with("`dw[1, 0, 0]` is 6.25e0"));
     }
 
     #[test]

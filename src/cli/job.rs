@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::arguments::{Contiguous, Shared, Source, Widths};
 use crate::error::{hint, nearest, refuse};
 use crate::gpu::Gpu;
-use crate::{Across, Along, Call, DType, Epilogue, Input, Kernel, Options, Pairs, Result, Tensor};
+use crate::{Across, Along, Call, DType, Epilogue, Input, Kernel, Operand, Options, Pairs, Result, Tensor};
 
 /// The epilogues of a file, or the built-in of that name if there is no such file.
 pub fn load(source: &Source) -> Result<Vec<Epilogue>> {
@@ -41,15 +41,16 @@ pub fn options(shared: &Shared, activation: &Epilogue) -> Result<Options> {
         // An empty text still brings the file's own blocks along, which a weight gradient would not see.
         schedule: Some(Arc::new(activation.parse_schedule(shared.schedule.as_deref().unwrap_or(""))?)),
         kernel: Some(shared.kernel),
+        precision: shared.precision,
         ..Options::default()
     })
 }
 
 /// A number of columns for a call that is only planned. Sizes do not reach a kernel's text, so any will do that the
-/// pairs divide.
+/// pairs divide, and whose half is even, as a 4-bit output needs.
 pub fn any_width(pairs: Pairs) -> usize {
-    let block = if let Pairs::Interleave(block) = pairs { block.get() } else { 1 };
-    2 * block.min(1 << 29)
+    let block = if let Pairs::Interleave(block) = pairs { block.get().min(1 << 29) } else { 1 };
+    if block % 2 == 0 { 2 * block } else { 4 * block }
 }
 
 /// The sizes of a call that is made up, not read.
@@ -150,15 +151,29 @@ impl<'a> Job<'a> {
     }
 
     /// The call on these operands, as they are stored, with the numbers of `--set`.
-    pub fn call<D>(&self, x: Tensor<D>, factor: Tensor<D>, offs: Tensor<D>) -> Call<D> {
-        let call = match (self.is_wgrad(), self.is_transposed()) {
-            (true, _) => Call::wgrad(factor, x, offs),
-            (false, true) => Call::linear(&self.epilogue, x, factor.transposed(), offs),
-            (false, false) => Call::linear(&self.epilogue, x, factor, offs),
+    pub fn call<D>(&self, x: Operand<D>, factor: Operand<D>, offs: Tensor<D>) -> Result<Call<D>> {
+        // A quantised `x` has no type for the outputs to follow.
+        let dtype = self.shared.dtype.filter(|_| x.plain().is_none());
+        let call = match (x, factor) {
+            (Operand::Plain(x), Operand::Plain(dy)) if self.is_wgrad() => Call::wgrad(dy, x, offs),
+            _ if self.is_wgrad() => refuse!(
+                Type,
+                "a weight gradient's blocks run along the rows, so `x` and `dy` cannot come quantised; expected bf16 \
+                 or f16, with --precision"
+            ),
+            (x, Operand::Plain(w)) if self.is_transposed() => {
+                Call::quantized_linear(&self.epilogue, x, w.transposed(), offs)
+            }
+            (x, Operand::Quantized(w)) if self.is_transposed() => {
+                Call::quantized_linear(&self.epilogue, x, Operand::Transposed(w), offs)
+            }
+            (x, w) => Call::quantized_linear(&self.epilogue, x, w, offs),
         };
         let wanted = self.epilogue.outputs().iter().filter(|output| !self.unwanted.contains(&output.name));
-        let call = wanted.fold(call.with_options(self.options.clone()), |call, output| call.output(&output.name, None));
-        self.shared.set.iter().fold(call, |call, (name, number)| call.number(name, *number))
+        let call = wanted.fold(call.with_options(self.options.clone()), |call, output| {
+            call.output(&output.name, dtype.filter(|_| output.format.is_none()).map(|dtype| output.dtype_for(dtype)))
+        });
+        Ok(self.shared.set.iter().fold(call, |call, (name, number)| call.number(name, *number)))
     }
 
     /// A typical call, with every optional input present and each tensor's bytes from `fill`.
@@ -174,7 +189,7 @@ impl<'a> Job<'a> {
             (false, false) => vec![groups, n, k],
         };
         let (x, factor) = (fill(Role::X, dtype, &[rows, k])?, fill(Role::Factor, dtype, &factor)?);
-        let mut call = self.call(x, factor, fill(Role::Offs, DType::I32, &[groups])?);
+        let mut call = self.call(x.into(), factor.into(), fill(Role::Offs, DType::I32, &[groups])?)?;
         // A typical weight gradient overwrites its output, so it has no `onto`.
         for input in self.open_inputs().filter(|_| !self.is_wgrad()) {
             let shape = input.axes.shape(groups, rows, n / self.epilogue.inputs()[0].axes.halves());

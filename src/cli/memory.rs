@@ -1,7 +1,7 @@
 //! Refuses work that is too large for the host. Linux grants such allocations, and then kills the process.
 
 use super::console::size;
-use crate::call::Checked;
+use crate::call::{Checked, Operands};
 use crate::error::refuse;
 use crate::{Call, Result};
 
@@ -31,6 +31,20 @@ pub fn of_call<D>(call: &Call<D>) -> Result<f64> {
     let cols = sizes.cols * call.epilogue.inputs()[0].axes.halves();
     let per_group = 64.0 * sizes.groups as f64;
     Ok(bytes + per_group + sizes.rows as f64 * cols as f64 * dtype.arithmetic().size() as f64)
+}
+
+/// The same on the CPU, which holds each low-precision operand twice more, and each such output once, as float32.
+pub fn of_reference<D>(call: &Call<D>) -> Result<f64> {
+    let Checked { formats, outputs, quantized, .. } = Checked::new(call)?;
+    let counts = match &call.operands {
+        Operands::Linear { x, w } => [x, w].map(|operand| operand.described().count()),
+        Operands::Wgrad { dy, x } => [dy.count(), x.count()],
+        Operands::Stored(_) => [0; 2],
+    };
+    let operands = formats.iter().zip(counts).filter_map(|(format, count)| format.map(|_| 8.0 * count as f64));
+    let outputs =
+        quantized.iter().zip(outputs).filter_map(|(parts, wide)| Some(parts.as_ref().and(wide)?.span() as f64));
+    Ok(of_call(call)? + operands.chain(outputs).sum::<f64>())
 }
 
 /// The lesser of the kernel's estimate and the container's limit, if either is known.

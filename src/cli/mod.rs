@@ -9,15 +9,20 @@ mod doctor;
 mod files;
 mod inspect;
 mod job;
+mod leeway;
 mod memory;
+mod outcome;
 mod perfetto;
 mod random;
+mod recognise;
 mod run;
 mod schedule;
 mod snapshot;
+mod spelling;
 mod step;
 mod stored;
 mod tune;
+mod unread;
 
 use std::ffi::OsString;
 

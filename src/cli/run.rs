@@ -7,29 +7,33 @@ use super::arguments::{Run, Widths};
 use super::compare::{self, Distance};
 use super::device::{self, Place};
 use super::job::{Extents, Job};
+use super::outcome::{self, Outcome};
+use super::unread::{Loaded, Unread};
 use super::{console, files, memory, perfetto, random, stored};
 use crate::call::Checked;
 use crate::error::refuse;
 use crate::gpu::Resident;
-use crate::{Call, DType, Result, Tensor, cpu};
+use crate::{Call, DType, Result, cpu};
 
 /// How long the GPU is timed for.
 const TIMED: Duration = Duration::from_millis(100);
 
 pub fn run(arguments: &Run) -> Result<()> {
-    let Run { shared, inputs, outputs, groups, rows, widths, seed, timeline } = arguments;
+    let Run { shared, inputs, rename, outputs, groups, rows, widths, seed, timeline } = arguments;
     let (job, timeline) = (Job::new(shared)?, timeline.as_deref());
+    let sources: Vec<_> = inputs.iter().chain([&shared.source.file]).map(PathBuf::as_path).collect();
     if let Some(path) = timeline {
-        let sources: Vec<_> = inputs.iter().chain([&shared.source.file]).map(PathBuf::as_path).collect();
         files::check_destination(path, &sources)?;
         if outputs.as_ref().is_some_and(|outputs| files::is_same(path, outputs)) {
             refuse!(Argument, "--timeline and --outputs both name {}", path.display());
         }
     }
-    match inputs.as_ref().zip(outputs.as_ref()) {
-        Some((inputs, outputs)) => on_files(&job, inputs, outputs, timeline),
-        None => on_random_data(&job, Extents { groups: *groups, rows: *rows, widths: *widths }, *seed, timeline),
-    }
+    let Some(outputs) = outputs else {
+        return on_random_data(&job, Extents { groups: *groups, rows: *rows, widths: *widths }, *seed, timeline);
+    };
+    files::check_destination(outputs, &sources)?;
+    let loaded = inputs.iter().map(|path| Loaded::read(path)).collect::<Result<Vec<_>>>()?;
+    on_files(&job, Unread::new(&loaded, rename)?, outputs, timeline)
 }
 
 fn place(job: &Job, dtype: DType, timeline: Option<&Path>) -> Result<Place> {
@@ -54,16 +58,16 @@ fn write_timeline<D: AsRef<[u8]>>(job: &Job, place: &Place, call: &Call<D>, path
     ))
 }
 
-fn on_files(job: &Job, inputs: &Path, destination: &Path, timeline: Option<&Path>) -> Result<()> {
-    files::check_destination(destination, &[inputs, &job.shared.source.file])?;
-    let bytes = stored::read(inputs)?;
-    let call = stored::call(job, inputs, &bytes)?;
-    memory::reserve(memory::of_call(&call)?, &format!("running on {}", inputs.display()))?;
+fn on_files(job: &Job, inputs: Unread, destination: &Path, timeline: Option<&Path>) -> Result<()> {
+    let purpose = format!("running on {}", inputs.origin);
+    let call = stored::call(job, inputs)?;
+    memory::reserve(memory::of_call(&call)?, &purpose)?;
     let place = place(job, Checked::new(&call)?.dtype, timeline)?;
-    let outputs = match &place {
+    let parts = match &place {
         Place::Gpu(gpu) => gpu.run(&call)?,
-        Place::Cpu(_) => cpu::run(&call)?,
+        Place::Cpu(_) => memory::reserve(memory::of_reference(&call)?, &purpose).and_then(|()| cpu::run(&call))?,
     };
+    let outputs = outcome::gather(&call, parts)?;
     stored::write(destination, &outputs)?;
     console::print(&format!("{} ran on {place}", job.title()))?;
     console::print(&format!("wrote {}:", destination.display()))?;
@@ -77,10 +81,10 @@ fn on_random_data(job: &Job, extents: Extents, seed: u64, timeline: Option<&Path
     let place = place(job, dtype, timeline)?;
     // The reference has outputs of its own. In float64 it has operands too, of up to four times the size.
     let copies = if let Place::Gpu(_) = place { 2.0 } else { 6.0 };
-    memory::reserve(copies * memory::of_call(&outline)?, "a run with these --groups, --rows, --k and --n")?;
+    memory::reserve(copies * memory::of_reference(&outline)?, "a run with these --groups, --rows, --k and --n")?;
 
     let call = random::call(job, extents, seed)?;
-    let (outputs, time) = match &place {
+    let (parts, time) = match &place {
         Place::Gpu(gpu) => {
             let mut resident = gpu.upload(&call)?;
             let time = time_of(&mut resident)?;
@@ -91,12 +95,14 @@ fn on_random_data(job: &Job, extents: Extents, seed: u64, timeline: Option<&Path
             (cpu::run(&call)?, began.elapsed())
         }
     };
+    let outputs = outcome::gather(&call, parts)?;
+    let precision = job.shared.precision.map(|precision| format!(" as {precision}")).unwrap_or_default();
     let (groups, seconds) = (console::counted(groups, "group"), time.as_secs_f64());
     let teraflops = 2e-12 * rows as f64 * k as f64 * n as f64 / seconds;
     let decimals = if teraflops < 1.0 { 4 } else { 1 };
     console::print(&format!("{} ran on {place}", job.title()))?;
     console::print(&format!(
-        "{rows} rows in {groups}, k = {k}, n = {n}, {dtype}: {:.3} ms, {teraflops:.decimals$} TFLOP/s",
+        "{rows} rows in {groups}, k = {k}, n = {n}, {dtype}{precision}: {:.3} ms, {teraflops:.decimals$} TFLOP/s",
         seconds * 1e3
     ))?;
     write_timeline(job, &place, &call, timeline)?;
@@ -120,9 +126,8 @@ fn time_of(resident: &mut Resident) -> Result<Duration> {
 }
 
 /// Each output's name, type and shape, in columns.
-fn described(outputs: &[(String, Tensor)]) -> Vec<String> {
-    let layout = |tensor: &Tensor| format!("{}{:?}", tensor.dtype, tensor.shape);
+fn described(outputs: &[(String, Outcome)]) -> Vec<String> {
     let names = outputs.iter().map(|(name, _)| name.chars().count()).max().unwrap_or(0);
-    let layouts = outputs.iter().map(|(_, tensor)| layout(tensor).len()).max().unwrap_or(0);
-    outputs.iter().map(|(name, tensor)| format!("  {name:<names$}  {:<layouts$}", layout(tensor))).collect()
+    let layouts = outputs.iter().map(|(_, outcome)| outcome.to_string().len()).max().unwrap_or(0);
+    outputs.iter().map(|(name, outcome)| format!("  {name:<names$}  {outcome:<layouts$}")).collect()
 }

@@ -12,7 +12,8 @@ use crate::error::{hint, refuse};
 use crate::gpu::DevicePtr;
 use crate::jit::{self, Cache, Compiled, Origin};
 use crate::plan::Side;
-use crate::{Axes, Backward, Call, DType, Epilogue, Input, Kernel, Options, Plan, Result, Tensor, emit};
+use crate::quant::{Format, Precision, Quantized};
+use crate::{Axes, Backward, Call, DType, Epilogue, Input, Kernel, Operand, Options, Plan, Result, Tensor, emit};
 
 /// The operands of a step, and its own optional tensors, as `expert_mlp` calls them.
 const OPERANDS: [&str; 3] = ["x", "w1", "w2"];
@@ -162,18 +163,18 @@ impl<'a> Trainer<'a> {
         }
 
         let mut calls = vec![
-            ("fc1", self.fc1(&expert.keeping_product(), &inputs)),
-            ("fc1, forward only", self.fc1(&expert, &inputs)),
-            ("fc2", self.gemm(&fc2, Kernel::Fc2, &second)),
+            ("fc1", self.fc1(&expert.keeping_product(), &inputs)?),
+            ("fc1, forward only", self.fc1(&expert, &inputs)?),
+            ("fc2", self.gemm(&fc2, Kernel::Fc2, &second)?.output("y", Some(self.dtype))),
         ];
         // The loss may or may not depend on the activation's further outputs.
         let backward = expert.fused_backward()?;
         for is_seeded in [false, true] {
-            calls.extend(self.dact(&expert, &backward, &inputs, is_seeded).map(|call| ("dact", call)));
+            calls.extend(self.dact(&expert, &backward, &inputs, is_seeded)?.map(|call| ("dact", call)));
         }
         calls.extend(self.bias2_pass(&fc2, &second).map(|call| ("dbias2", call)));
         if self.learns("x") {
-            calls.push(("dx", self.gemm(&Epilogue::linear(), Kernel::Dx, &Inputs::new())));
+            calls.push(("dx", self.gemm(&Epilogue::linear(), Kernel::Dx, &Inputs::new())?));
         }
         for (weights, kernel) in [("w1", Kernel::Dw1), ("w2", Kernel::Dw2)] {
             calls.extend(self.learns(weights).then(|| (kernel.word(), self.wgrad(kernel))));
@@ -186,6 +187,8 @@ impl<'a> Trainer<'a> {
         // The gradient of transposed weights swaps its operands.
         let swaps = self.shared.weights == Some(Contiguous::N);
         let side = match call.options.kernel {
+            // The kernel that quantises an operand comes between.
+            _ if call.options.precision.is_some() => return Ok(None),
             Some(Kernel::Dw1) if !swaps => Side::Panels,
             Some(Kernel::Fc1 | Kernel::Dw1) => Side::Rows,
             _ => return Ok(None),
@@ -195,13 +198,29 @@ impl<'a> Trainer<'a> {
         Ok(can.then_some(call))
     }
 
-    fn fc1(&self, epilogue: &Epilogue, inputs: &Inputs) -> Call<()> {
-        let call = self.gemm(epilogue, Kernel::Fc1, inputs);
-        let outputs = epilogue.outputs().iter().enumerate();
-        outputs.fold(call, |call, (index, output)| call.output(&output.name, (index == 0).then_some(self.dtype)))
+    /// The format in which fc1 hands its first output to fc2: the activation's own, or else the precision's. NVFP4's
+    /// tensor scale is not known until fc1 has ended, so there fc2 quantises it.
+    fn hidden_format(&self) -> Option<Format> {
+        let usual = self.options.precision.map(Precision::activations).filter(|format| !format.has_tensor_scale());
+        self.activation.outputs()[0].format.or(usual)
     }
 
-    fn dact(&self, expert: &Epilogue, backward: &Backward, inputs: &Inputs, is_seeded: bool) -> Option<Call<()>> {
+    fn fc1(&self, epilogue: &Epilogue, inputs: &Inputs) -> Result<Call<()>> {
+        let (call, outputs) = (self.gemm(epilogue, Kernel::Fc1, inputs)?, epilogue.outputs());
+        let call = match self.hidden_format() {
+            Some(format) => call.quantized_output(&outputs[0].name, format),
+            None => call.output(&outputs[0].name, Some(self.dtype)),
+        };
+        Ok(outputs[1..].iter().fold(call, |call, output| call.output(&output.name, None)))
+    }
+
+    fn dact(
+        &self,
+        expert: &Epilogue,
+        backward: &Backward,
+        inputs: &Inputs,
+        is_seeded: bool,
+    ) -> Result<Option<Call<()>>> {
         let mut inputs = inputs.clone();
         let product = Given::Tensor { dtype: self.dtype, learns: self.learns("x") || self.learns("w1") };
         inputs.insert(expert.inputs()[0].name.clone(), product);
@@ -210,8 +229,8 @@ impl<'a> Trainer<'a> {
             inputs.extend(seed.clone().map(|seed| (seed, gradient)));
         }
         let rebuilt = self.learns("w2").then_some(self.dtype);
-        let call = self.gemm(&backward.epilogue, Kernel::Dact, &inputs);
-        asking(call, gradients(expert, &inputs).chain([rebuilt]))
+        let call = self.gemm(&backward.epilogue, Kernel::Dact, &inputs)?;
+        Ok(asking(call, gradients(expert, &inputs).chain([rebuilt])))
     }
 
     fn bias2_pass(&self, fc2: &Epilogue, inputs: &Inputs) -> Option<Call<()>> {
@@ -234,14 +253,21 @@ impl<'a> Trainer<'a> {
         call
     }
 
-    fn gemm(&self, epilogue: &Epilogue, kernel: Kernel, inputs: &Inputs) -> Call<()> {
+    fn gemm(&self, epilogue: &Epilogue, kernel: Kernel, inputs: &Inputs) -> Result<Call<()>> {
         let n = self.cols() * epilogue.inputs()[0].axes.halves();
-        // The backward reads the same weights the other way round.
-        let w = match (self.shared.weights == Some(Contiguous::N)) != matches!(kernel, Kernel::Dact | Kernel::Dx) {
-            true => self.operand(&[1, K, n]).transposed(),
-            false => self.operand(&[1, n, K]),
+        let x = match self.hidden_format().filter(|_| kernel == Kernel::Fc2) {
+            Some(format) => Operand::Quantized(Quantized::layout("x", format, &[ROWS, K])?),
+            None => Operand::Plain(self.operand(&[ROWS, K])),
         };
-        self.finish(self.placed(Call::linear(epilogue, self.operand(&[ROWS, K]), w, offsets())), kernel, inputs)
+        // The backward reads the same weights the other way round, or else a quantised copy of its own.
+        let is_transposed = (self.shared.weights == Some(Contiguous::N)) != matches!(kernel, Kernel::Dact | Kernel::Dx);
+        let call = |w: Operand<()>| Call::quantized_linear(epilogue, x, w, offsets());
+        let call = match self.options.precision {
+            Some(precision) => call(Quantized::layout("w", precision.weights(), &[1, n, K])?.into()),
+            None if is_transposed => self.placed(call(self.operand(&[1, K, n]).transposed().into())),
+            None => self.placed(call(self.operand(&[1, n, K]).into())),
+        };
+        Ok(self.finish(call, kernel, inputs))
     }
 
     /// Sets the options, and passes those of the `inputs` that the call's epilogue has.

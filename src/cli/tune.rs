@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::arguments::{Device, Tune};
 use super::job::{Extents, Job};
+use super::unread::{Loaded, Unread};
 use super::{console, device, memory, random, stored};
 use crate::error::refuse;
 use crate::gpu::{Gpu, Problem, Track};
@@ -14,8 +15,8 @@ pub fn tune(arguments: &Tune) -> Result<()> {
     let job = Job::new(&arguments.shared)?;
     let track = match &arguments.inputs {
         Some(path) => {
-            let bytes = stored::read(path)?;
-            let call = stored::call(&job, path, &bytes)?;
+            let loaded = [Loaded::read(path)?];
+            let call = stored::call(&job, Unread::new(&loaded, &[])?)?;
             Track::upload(&card_for(&job, &call)?, &call)?
         }
         None => on_random_data(&job, arguments)?,

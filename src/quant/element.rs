@@ -68,6 +68,15 @@ impl Element {
             }
         }
     }
+
+    /// The gap between the values with the exponent of this code.
+    pub fn step(self, code: u8) -> f32 {
+        let (least_exponent, mantissa_bits) = match self {
+            Self::E4m3 => (-6, 3),
+            Self::E2m1 => (0, 1),
+        };
+        libm::ldexpf(1.0, libm::ilogbf(self.decode(code)).max(least_exponent) - mantissa_bits)
+    }
 }
 
 #[cfg(test)]
@@ -80,6 +89,15 @@ mod tests {
             for code in (0..1u16 << element.bits()).map(|code| code as u8) {
                 let value = element.decode(code);
                 assert_eq!(element.encode(value), if value.is_nan() { E4M3_NAN } else { code }, "{element}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_step_leads_to_the_next_code() {
+        for &element in Element::ALL {
+            for code in 0..element.encode(element.largest()) {
+                assert_eq!(element.decode(code) + element.step(code), element.decode(code + 1), "{element}");
             }
         }
     }

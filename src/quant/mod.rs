@@ -19,9 +19,12 @@ mod precision;
 mod quantized;
 mod scale;
 
+pub(crate) use element::Element;
 pub use format::Format;
 pub use precision::Precision;
 pub use quantized::Quantized;
+pub(crate) use quantized::SUFFIXES;
+pub(crate) use scale::Scale;
 
 use crate::error::refuse;
 use crate::{DType, Result, Tensor};
@@ -39,12 +42,22 @@ pub fn quantize<D: AsRef<[u8]>>(x: &Tensor<D>, format: Format, tensor_scale: Opt
 
 /// The exact product of each value and its scales, rounded once to `dtype`.
 pub fn dequantize<D: AsRef<[u8]>>(quantized: &Quantized<D>, dtype: DType) -> Result<Tensor> {
+    scaled(quantized, dtype, Element::decode)
+}
+
+/// For each element, the gap between the numbers round it that its block can hold, as f32.
+pub(crate) fn steps(quantized: &Quantized) -> Result<Tensor> {
+    scaled(quantized, DType::F32, Element::step)
+}
+
+/// What `meaning` makes of each code, times its scales.
+fn scaled<D: AsRef<[u8]>>(quantized: &Quantized<D>, dtype: DType, meaning: fn(Element, u8) -> f32) -> Result<Tensor> {
     result_for(quantized, dtype)?;
     let ((element, scale, block), shape) = (quantized.format.parts(), quantized.shape());
     let bytes = collected("values", &quantized.values, |byte| byte as u8)?;
     let inner = collected("scales", &quantized.scales, |stored| scale.decode(stored))?;
     let outer = tensor_scale_of_block(quantized.tensor_scale.as_ref(), inner.len())?;
-    let decoded: [f64; 256] = std::array::from_fn(|code| element.decode(code as u8).into());
+    let decoded: [f64; 256] = std::array::from_fn(|code| meaning(element, code as u8).into());
 
     let mut wide = Tensor::zeros(dtype, &shape)?;
     for (run, block) in block.runs(&shape) {

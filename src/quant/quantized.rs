@@ -5,7 +5,7 @@ use crate::error::refuse;
 use crate::{DType, Result, Tensor};
 
 /// What follows a tensor's name in the names of its parts.
-const SUFFIXES: [&str; 3] = ["", ".scales", ".tensor_scale"];
+pub const SUFFIXES: [&str; 3] = ["", ".scales", ".tensor_scale"];
 
 /// Values and their scales. An element stands for its value, times its block's scale, times any tensor scale.
 #[derive(Clone, Debug, PartialEq)]

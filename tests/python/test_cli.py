@@ -7,9 +7,14 @@ import pytest
 import safetensors.numpy
 import torch
 from activations import EXAMPLES
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+import grouptile as gt
+
 SIZES, ROWS, K, N = [5, 0, 130], 140, 40, 48
+OUTPUT_FORMATS = ["fp8_tensor", "fp8_row", "fp8_1x128", "mxfp8", "mxfp4", "nvfp4"]
+PRECISIONS = ["fp8_block", "mxfp8", "mxfp4", "nvfp4"]
 RAGGED = ["--groups", "5", "--rows", "333", "--k", "136", "--n", "200"]
 
 
@@ -77,6 +82,63 @@ def test_a_file_from_numpy_gives_what_pytorch_does(dtype, tmp_path):
     torch.testing.assert_close(h, swiglu(**tensors).to(dtype))
 
 
+def parts(name, quantized):
+    named = {name: quantized.values, f"{name}.scales": quantized.scales, f"{name}.tensor_scale": quantized.tensor_scale}
+    return {key: part for key, part in named.items() if part is not None}
+
+
+def widened(tensors, k=256):
+    """The problem with several blocks in a row."""
+    generator = torch.Generator().manual_seed(1)
+    x, w = (torch.randn(*tensors[name].shape[:-1], k, generator=generator) for name in "xw")
+    return tensors | {"x": x.bfloat16(), "w": (w / 16).bfloat16()}
+
+
+def assert_near(h, expected):
+    """Within bf16's rounding, and what FP8 tensor cores lose."""
+    torch.testing.assert_close(h.double(), expected, rtol=2**-7, atol=2**-7 * float(expected.abs().max()))
+
+
+@pytest.mark.parametrize("format", [*OUTPUT_FORMATS, "fp8_128x128"])
+def test_quantised_operands_are_recognised_without_metadata(format, device, run):
+    tensors = widened(problem(torch.bfloat16))
+    x, w = gt.quantize(tensors["x"], format.replace("128x", "1x")), gt.quantize(tensors["w"], format)
+    done, outputs = run(tensors | parts("x", x) | parts("w", w), "--device", device)
+    assert done.stderr == ""
+    assert_near(outputs["h"], swiglu(**tensors | {"x": gt.dequantize(x), "w": gt.dequantize(w)}))
+
+
+@pytest.mark.parametrize("layout", ["gpt-oss", "float4", "transposed"])
+def test_mxfp4_weights_are_read_as_checkpoints_have_them(layout, device, run):
+    tensors = widened(problem(torch.bfloat16))
+    w = gt.quantize(tensors["w"].mT if layout == "transposed" else tensors["w"], "mxfp4")
+    stored = parts("w", w)
+    if layout == "gpt-oss":
+        stored = {"w": w.values.unflatten(-1, (-1, 16)), "w.scales": w.scales.view(torch.uint8)}
+    if layout == "float4":
+        stored["w"] = w.values.view(torch.float4_e2m1fn_x2)
+    _, outputs = run(tensors | stored, "--device", device, "--weights", "n" if layout == "transposed" else "k")
+    wide = gt.dequantize(w).mT if layout == "transposed" else gt.dequantize(w)
+    assert_near(outputs["h"], swiglu(**tensors | {"w": wide}))
+
+
+@pytest.mark.parametrize("format", OUTPUT_FORMATS)
+def test_pytorch_reads_a_quantised_output(format, device, tmp_path):
+    tensors = {name: problem(torch.bfloat16)[name] for name in ("x", "w", "offs")}
+    save_file(tensors, tmp_path / "in")
+    body = f"out h[row, col]: {format} = acc; out wide[row, col]: f32 = acc"
+    (tmp_path / "f.gt").write_text(f"epilogue f(acc[row, col]) {{ {body} }}")
+    grouptile("run", tmp_path / "f.gt", "--inputs", tmp_path / "in", "--outputs", tmp_path / "out", "--device", device)
+    with safe_open(tmp_path / "out", "pt") as file:
+        assert file.metadata() == {"h.format": format}
+    outputs = load_file(tmp_path / "out")
+    expected = parts("h", gt.quantize(outputs.pop("wide"), format))
+    assert outputs.keys() == expected.keys()
+    for name, part in expected.items():
+        assert (outputs[name].dtype, outputs[name].shape) == (part.dtype, part.shape)
+        assert torch.equal(outputs[name].flatten().view(torch.uint8), part.flatten().view(torch.uint8))
+
+
 def test_a_truncated_file_from_pytorch_is_named_as_such(tmp_path):
     save_file(problem(torch.bfloat16), tmp_path / "in")
     (tmp_path / "in").write_bytes((tmp_path / "in").read_bytes()[:-100])
@@ -111,6 +173,11 @@ def test_the_exit_status_reaches_the_shell():
         ["clamped_swiglu", "--pairs", "interleave:1", "--dtype", "f16", "--set", "limit=0.5"],
         ["srelu", "--kernel", "dact", "--schedule", "reduce atomic"],
         [EXAMPLES / "statistics.gt"],
+        *(["swiglu", "--kernel", kernel, "--precision", name] for name in PRECISIONS for kernel in ["fc1", "dw1"]),
+        ["srelu", "--kernel", "dact", "--precision", "fp8_block"],
+        [EXAMPLES / "statistics.gt", "--precision", "fp8_block"],
+        [EXAMPLES / "swiglu_fp8.gt"],
+        [EXAMPLES / "swiglu_fp8.gt", "--precision", "fp8_block"],
     ],
     ids=lambda options: " ".join(getattr(option, "name", option) for option in options),
 )
@@ -161,14 +228,23 @@ for w in w1 + w2:
 step(drawn(140, 64), w1, w2, gt.swiglu, torch.float32, main_grad=True)
 """
 
+LOW_PRECISION = """
+step(drawn(140, 64), drawn(3, 192, 64), drawn(3, 64, 96), gt.swiglu, torch.float32, precision="{}")
+"""
+BARE = ["swiglu", "--without", "bias,bias1,bias2", "--type", "prob=f32"]
+
 
 @pytest.mark.parametrize(
     ("script", "options"),
     [
         (LEARNABLE, [EXAMPLES / "starrelu.gt", "--type", "scale=f32,shift=f32,bias1=bf16,bias2=bf16"]),
-        (LISTED, ["swiglu", "--without", "bias,bias1,bias2", "--type", "prob=f32", "--listed", "--main-grad"]),
+        (LISTED, [*BARE, "--listed", "--main-grad"]),
+        *(
+            pytest.param(LOW_PRECISION.format(name), [*BARE, "--precision", name], marks=pytest.mark.gpu)
+            for name in ["fp8_block", "nvfp4"]
+        ),
     ],
-    ids=["learnable", "listed"],
+    ids=["learnable", "listed", "fp8_block", "nvfp4"],
 )
 def test_a_step_that_was_compiled_ahead_compiles_nothing(script, options, device, tmp_path, monkeypatch):
     monkeypatch.setenv("GROUPTILE_CACHE_DIR", str(tmp_path))
