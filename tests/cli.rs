@@ -5,6 +5,8 @@ mod support;
 use std::fs;
 use std::process::Stdio;
 
+use grouptile::quant::Precision;
+use grouptile::{Call, DType, Epilogue, Plan, Tensor};
 use support::{finish, grouptile, printed};
 use tempfile::tempdir;
 
@@ -158,6 +160,17 @@ fn a_step_in_low_precision_gathers_in_no_gemm() {
     let stdout = printed(&words(&format!("compile relu --step --arch sm_90a --precision fp8_block {bare}")));
     let has = |role: &str| stdout.lines().any(|line| line.get(72..).is_some_and(|rest| rest.starts_with(role)));
     assert!(["fc1", "fc2", "dact", "dw1"].into_iter().all(has) && !stdout.contains("gathering"), "{stdout}");
+}
+
+#[test]
+fn emit_takes_the_columns_to_be_whole_blocks() {
+    let epilogue = Epilogue::load_all(support::example("swiglu_fp8")).unwrap().remove(0);
+    let tensor = |dtype, shape: &[usize]| Tensor::new((), dtype, shape);
+    let (x, w) = (tensor(DType::Bf16, &[999, 2048]), tensor(DType::Bf16, &[8, 1536, 2048]));
+    let mut call = Call::linear(&epilogue, x, w, tensor(DType::I32, &[8])).input("prob", tensor(DType::F32, &[999]));
+    call.options.precision = Some(Precision::Fp8Block);
+    let emitted = printed(&words("emit examples/swiglu_fp8.gt --precision fp8_block --arch sm_90a"));
+    assert!(emitted.trim_end() == Plan::new(&call).unwrap().emit().trim_end());
 }
 
 #[test]

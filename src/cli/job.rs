@@ -46,11 +46,11 @@ pub fn options(shared: &Shared, activation: &Epilogue) -> Result<Options> {
     })
 }
 
-/// A number of columns for a call that is only planned. Sizes do not reach a kernel's text, so any will do that the
-/// pairs divide, and whose half is even, as a 4-bit output needs.
+/// A number of columns for a call that is only planned. Only whether blocks divide it reaches a kernel's text, so any
+/// will do whose half holds whole runs of pairs and, as in a real model, whole blocks of every format.
 pub fn any_width(pairs: Pairs) -> usize {
     let block = if let Pairs::Interleave(block) = pairs { block.get().min(1 << 29) } else { 1 };
-    if block % 2 == 0 { 2 * block } else { 4 * block }
+    (2 * block) << 7u32.saturating_sub(block.trailing_zeros())
 }
 
 /// The sizes of a call that is made up, not read.

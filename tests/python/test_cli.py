@@ -229,7 +229,7 @@ step(drawn(140, 64), w1, w2, gt.swiglu, torch.float32, main_grad=True)
 """
 
 LOW_PRECISION = """
-step(drawn(140, 64), drawn(3, 192, 64), drawn(3, 64, 96), gt.swiglu, torch.float32, precision="{}")
+step(drawn(140, 64), drawn(3, 256, 64), drawn(3, 64, 128), gt.swiglu, torch.float32, precision="{}")
 """
 BARE = ["swiglu", "--without", "bias,bias1,bias2", "--type", "prob=f32"]
 
