@@ -7,11 +7,12 @@ from . import _native, _transformers_hook, nn
 from ._epilogue import Bound, Epilogue
 from ._expert import expert_mlp
 from ._functional import apply, grouped_linear, grouped_wgrad, offsets
-from ._launch import Launched, record, synchronize
 from ._moe import moe
 from ._quantized import Quantized, dequantize, quantize
+from ._record import Launched, record, synchronize
 from ._step import Step
 from ._tune import Trial, Tuned, tune
+from ._weight_cache import clear_weight_cache
 
 __version__ = _native.VERSION
 
@@ -40,6 +41,7 @@ __all__ = [
     "Tuned",
     "apply",
     "clamped_swiglu",
+    "clear_weight_cache",
     "dequantize",
     "expert_mlp",
     "geglu",

@@ -57,6 +57,7 @@ class Epilogue:
         self._differentiable = tuple(flows for _, _, flows in program.outputs)
         self._input_axes = {name: _axes(axes) for name, axes in program.inputs}
         self._output_axes = tuple(_axes(axes) for _, axes, _ in program.outputs)
+        self._formats = tuple(program.formats)
         self._unbound = Bound(self, {})
         self._results = _tuple_type(self.outputs)
         self._mlp_results = _tuple_type(("y", *self.outputs[1:]))

@@ -12,10 +12,12 @@ from . import _gradients as gradients
 from . import _operators as operators
 from ._epilogue import Bound, Epilogue, Value, bound
 from ._gathered import Gathered
-from ._launch import beside, is_watched, require_tensor
+from ._launch import beside
+from ._quantized import taken_apart
 from ._rehearsal import rehearse
 from ._routing import Routing, combine, gather
 from ._step import Step
+from ._tensors import is_watched, require_tensor
 from ._weights import Weight, autocast, joined, parts_of
 from ._wgrad import Destination
 
@@ -33,28 +35,30 @@ def expert_mlp(
     pairs: str = "halves",
     deterministic: bool | None = None,
     schedule: str | None = None,
+    precision: str | None = None,
     main_grad: bool = False,
 ) -> Any:
     """`prob * (act(x @ w1.T + bias1) @ w2.T + bias2)` for each group, in two kernels and a backward of four.
 
-    The first output of `act` feeds `w2`. Any others follow `y` in a named tuple. For weights that are lists, and for
-    `main_grad`, see `grouped_linear`.
+    The first output of `act` feeds `w2`. Any others follow `y` in a named tuple. For weights that are lists or
+    quantised, and for `precision` and `main_grad`, see `grouped_linear`.
     """
     act = bound(act)
     operands = (require_tensor("x", x), parts_of("w1", w1), parts_of("w2", w2), offs, prob, bias1, bias2)
+    options = (pairs, deterministic, schedule, precision)
     if not torch.compiler.is_compiling():
-        outputs = mlp(*operands, act, pairs, deterministic, schedule, main_grad)
-    elif main_grad:
-        outputs = operators.uncompiled(mlp)(*operands, act, pairs, deterministic, schedule, main_grad)
+        outputs = mlp(*operands, act, *options, main_grad)
+    elif main_grad or operators.has_quantized(act.epilogue._formats[1:], w1, w2):
+        outputs = operators.uncompiled(mlp)(*operands, act, *options, main_grad)
     else:
-        outputs = torch.ops.grouptile.expert_mlp(*operands, *operators.shared(act, x, pairs, deterministic, schedule))
+        outputs = torch.ops.grouptile.expert_mlp(*operands, *operators.shared(act, x, *options))
     return act.epilogue._mlp_results(*outputs) if len(outputs) > 1 else outputs[0]
 
 
 def mlp(
     x: Tensor,
-    w1: list[Tensor],
-    w2: list[Tensor],
+    w1: list[Any],
+    w2: list[Any],
     offs: Tensor,
     prob: Tensor | None,
     bias1: Tensor | None,
@@ -63,9 +67,10 @@ def mlp(
     pairs: str,
     deterministic: bool | None,
     schedule: str | None,
+    precision: str | None = None,
     main_grad: bool = False,
     routing: Routing | None = None,
-) -> Sequence[Tensor]:
+) -> Sequence[Any]:
     """With `routing`, `x` and `y` have a row for each token, and `prob` is in the order of the choices."""
     for name, value in (("prob", prob), ("bias1", bias1), ("bias2", bias2)):
         if value is not None:
@@ -73,17 +78,16 @@ def mlp(
     values, numbers = gradients.split(act.inputs)
     trains = gradients.needs_autograd(x, prob, bias1, bias2, *values.values(), *w1, *w2)
     owners = (w1, w2) if gradients.wants_main_grad(main_grad) and trains else (None, None)
-    x, (w1, w2) = autocast(x, w1, w2)
-    options = {"pairs": pairs, "deterministic": deterministic, "schedule": schedule}
+    x, (w1, w2) = autocast(x, precision, w1, w2)
+    options = {"pairs": pairs, "deterministic": deterministic, "schedule": schedule, "precision": precision}
     destinations = Destination.of("w1", w1, owners[0]), Destination.of("w2", w2, owners[1])
     plan = _Plan(act.epilogue, numbers, tuple(values), options, *destinations)
     offs, tensors = beside(offs, x), (x, prob, bias1, bias2, *values.values(), *w1, *w2)
     if _compiles(x) and not is_watched(x, offs, *tensors):
-        needs = tuple(trains and tensor is not None and tensor.requires_grad for tensor in tensors)
+        needs = tuple(trains and isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors)
         plan.rehearse(offs, routing, tensors, needs)
     if trains:
-        outputs: Sequence[Tensor] = _ExpertMlp.apply(plan, offs, routing, *tensors)  # type: ignore[no-untyped-call]
-        return outputs
+        return gradients.results(_ExpertMlp.apply(plan, offs, routing, *tensors))  # type: ignore[no-untyped-call]
     return plan.forward(offs, routing, tensors, False)
 
 
@@ -116,11 +120,11 @@ class _Plan(NamedTuple):
             step._settings = step._settings._replace(rehearsal=self.rehearsal)
         return step
 
-    def forward(self, offs: Tensor, routing: Routing | None, tensors: Sequence[Any], keep: bool) -> list[Tensor]:
+    def forward(self, offs: Tensor, routing: Routing | None, tensors: Sequence[Any], keep: bool) -> list[Any]:
         """The outputs, then the product if it is kept."""
         step, x, (in_w1, in_w2) = self.step(offs, routing, tensors, False), tensors[0], self.spans()
         h, *rest = step.fc1(x if routing is None else Gathered(x, routing.tokens), joined(tensors[in_w1]), keep)
-        y = step.fc2(h, joined(tensors[in_w2]))
+        y = step.fc2(h, joined(tensors[in_w2]), x.dtype)
         del h
         return [y if routing is None else combine(y, routing.rows), *rest]
 
@@ -164,11 +168,12 @@ class _Plan(NamedTuple):
         """Has the step's kernels compiled together, if they may be new. A wrong guess costs time and nothing else."""
         x, (in_w1, in_w2) = tensors[0], self.spans()
         rows = x.shape[:1].numel() if routing is None else len(routing.tokens)
-        w1, w2 = tensors[in_w1.start], tensors[in_w2.start]
+        (shell1, [w1, *_]), (shell2, [w2, *_]) = taken_apart(tensors[in_w1.start]), taken_apart(tensors[in_w2.start])
         key: Hashable = (
             (self.epilogue._key, self.names, *self.numbers, *map(repr, self.options.values())),
             (x.device, rows.bit_length(), offs.dtype, torch.are_deterministic_algorithms_enabled()),
-            (w1.shape, w1.stride(), w2.shape, w2.stride(), self.dw1.owners is None, needs, routing is None),
+            (shell1, w1.shape, w1.stride(), w1.dtype, shell2, w2.shape, w2.stride(), w2.dtype),
+            (self.dw1.owners is None, self.dw2.owners is None, needs, routing is None),
             *(None if tensor is None else tensor.dtype for tensor in tensors[: in_w1.start]),
         )
 
@@ -179,7 +184,11 @@ class _Plan(NamedTuple):
             with torch.no_grad():
                 outputs = plan.forward(offs, None, stand_ins, any(needs))
                 if any(needs):
-                    given = [out if flows else None for out, flows in zip(outputs, self.epilogue._differentiable)]
+                    seeds = (
+                        out if isinstance(out, Tensor) else out.values.new_empty(out.shape, dtype=x.dtype)
+                        for out in outputs
+                    )
+                    given = [seed if flows else None for seed, flows in zip(seeds, self.epilogue._differentiable)]
                     plan.backward(offs, None, stand_ins, outputs[-1], given, needs)
 
         rehearse(key, step)
@@ -187,10 +196,8 @@ class _Plan(NamedTuple):
 
 class _ExpertMlp(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: _Plan, offs: Tensor, routing: Routing | None, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, plan: _Plan, offs: Tensor, routing: Routing | None, *tensors: Any) -> tuple[Any, ...]:
         *outputs, product = plan.forward(offs, routing, tensors, True)
-        gradients.begin_forward(ctx, plan.epilogue, outputs)
-
         needs, (in_w1, _) = ctx.needs_input_grad[3:], plan.spans()
         kept: list[Tensor | None] = list(tensors)
         if not any(needs[in_w1]):
@@ -198,12 +205,12 @@ class _ExpertMlp(torch.autograd.Function):
         if not needs[0]:
             kept[in_w1] = [None] * plan.dw1.parts
         ctx.plan = plan
-        ctx.save_for_backward(offs, product, *(routing or [None] * 3), *kept)
-        return tuple(outputs)
+        gradients.save(ctx, offs, product, *(routing or [None] * 3), *kept)
+        return gradients.end_forward(ctx, plan.epilogue, outputs, product.dtype)
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        offs, product, choices, tokens, rows, *tensors = ctx.saved_tensors
+        offs, product, choices, tokens, rows, *tensors = gradients.saved(ctx)
         routing = None if rows is None else Routing(choices, tokens, rows)
         gradients.begin_backward("expert_mlp" if routing is None else "moe")
         return None, None, None, *ctx.plan.backward(offs, routing, tensors, product, given, ctx.needs_input_grad[3:])

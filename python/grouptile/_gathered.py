@@ -6,13 +6,15 @@ from typing import TypeAlias
 
 from torch import Tensor
 
+from ._tensors import Composite
+
 
 def copy_rows(source: Tensor, index: Tensor) -> Tensor:
     """`source[index]`, unseen by autograd."""
     return source.detach().contiguous().index_select(0, index)
 
 
-class Gathered:
+class Gathered(Composite):
     """Stands in for `source[index]`. Kernels trust `index`, so it must come from `route`."""
 
     def __init__(self, source: Tensor, index: Tensor) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from torch.autograd import forward_ad
 
 from ._epilogue import LINEAR, Epilogue, Value
 from ._launch import Settings, is_transformed, launch
-from ._weights import Operand
+from ._quantized import Quantized, Transposed, assembled, taken_apart
+from ._weights import AnyOperand, transposed
 
 
 def split(inputs: Mapping[str, Value]) -> tuple[dict[str, Tensor], dict[str, Value]]:
@@ -41,9 +43,36 @@ def wants_main_grad(main_grad: object) -> bool:
     return main_grad
 
 
-def begin_forward(ctx: Any, epilogue: Epilogue, outputs: Sequence[Tensor]) -> None:
+def end_forward(ctx: Any, epilogue: Epilogue, outputs: Sequence[Any], dtype: torch.dtype) -> tuple[Any, ...]:
+    """What a `forward` returns. Quantised outputs have handles in their places, and follow in a list."""
     ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(*(out for out, flows in zip(outputs, epilogue._differentiable) if not flows))
+    if Quantized not in map(type, outputs):
+        return tuple(outputs)
+    handles = (out._new_handle(dtype) if isinstance(out, Quantized) else out for out in outputs)
+    return *handles, [out if isinstance(out, Quantized) else None for out in outputs]
+
+
+def results(returned: Sequence[Any]) -> Sequence[Any]:
+    """The outputs, from what `end_forward` gave and autograd has seen."""
+    if type(returned[-1]) is not list:
+        return returned
+    return [seen if out is None else out._with_handle(seen) for seen, out in zip(returned, returned[-1])]
+
+
+def save(ctx: Any, *values: Any) -> None:
+    """`save_for_backward`, for quantised operands too."""
+    if {Quantized, Transposed}.isdisjoint(map(type, values)):
+        ctx.shells = None
+        ctx.save_for_backward(*values)
+    else:
+        ctx.shells, parts = zip(*map(taken_apart, values))
+        ctx.save_for_backward(*chain.from_iterable(parts))
+
+
+def saved(ctx: Any) -> Iterable[Any]:
+    tensors = iter(ctx.saved_tensors)
+    return tensors if ctx.shells is None else [assembled(shell, tensors) for shell in ctx.shells]
 
 
 def begin_backward(operator: str) -> None:
@@ -72,5 +101,7 @@ def through_epilogue(
     )
 
 
-def input_gradient(dc: Tensor, w: Operand, offs: Tensor, settings: Settings) -> Tensor:
-    return launch("linear", LINEAR, {"dc": dc, "w": w.mT}, offs, {}, settings, "dx")[0]
+def input_gradient(dc: Tensor | Quantized, w: AnyOperand, offs: Tensor, settings: Settings) -> Tensor:
+    operands = {"dc": dc, "w": transposed(w, settings.precision)}
+    dx: Tensor = launch("linear", LINEAR, operands, offs, {}, settings, "dx")[0]
+    return dx

@@ -10,8 +10,8 @@ from torch import Tensor
 from . import _operators as operators
 from ._epilogue import Bound, Epilogue, bound
 from ._expert import mlp
-from ._launch import require_tensor
 from ._routing import route
+from ._tensors import require_tensor
 from ._weights import Weight, parts_of
 
 
@@ -28,6 +28,7 @@ def moe(
     pairs: str = "halves",
     deterministic: bool | None = None,
     schedule: str | None = None,
+    precision: str | None = None,
     main_grad: bool = False,
 ) -> Any:
     """Each token's sum of `topk_weights * expert(token)`, for `tokens[..., hidden]` and `topk_ids[..., top]`.
@@ -45,19 +46,20 @@ def moe(
         bias1,
         bias2,
     )
+    options = (pairs, deterministic, schedule, precision)
     if not torch.compiler.is_compiling():
-        outputs = _moe(*operands, act, pairs, deterministic, schedule, main_grad)
-    elif main_grad:
-        outputs = operators.uncompiled(_moe)(*operands, act, pairs, deterministic, schedule, main_grad)
+        outputs = _moe(*operands, act, *options, main_grad)
+    elif main_grad or operators.has_quantized((), w1, w2):
+        outputs = operators.uncompiled(_moe)(*operands, act, *options, main_grad)
     else:
-        outputs = torch.ops.grouptile.moe(*operands, *operators.shared(act, tokens, pairs, deterministic, schedule))
+        outputs = torch.ops.grouptile.moe(*operands, *operators.shared(act, tokens, *options))
     return act.epilogue._mlp_results(*outputs) if len(outputs) > 1 else outputs[0]
 
 
 def _moe(
     tokens: Tensor,
-    w1: list[Tensor],
-    w2: list[Tensor],
+    w1: list[Any],
+    w2: list[Any],
     ids: Tensor,
     weights: Tensor,
     bias1: Tensor | None,
@@ -66,6 +68,7 @@ def _moe(
     pairs: str,
     deterministic: bool | None,
     schedule: str | None,
+    precision: str | None = None,
     main_grad: bool = False,
 ) -> list[Tensor]:
     _check_act(act)
@@ -76,7 +79,7 @@ def _moe(
     is_flat, count = tokens.ndim == 2, ids.shape[:-1]
     x, ids = (tokens, ids) if is_flat else (tokens[None].flatten(0, -2), ids[None].flatten(0, -2))
     offs, routing = route(ids, groups)
-    options = (pairs, deterministic, schedule, main_grad)
+    options = (pairs, deterministic, schedule, precision, main_grad)
     try:
         y, *further = mlp(x, w1, w2, offs, weights.reshape(-1), bias1, bias2, act, *options, routing)
     except (TypeError, ValueError) as error:

@@ -5,7 +5,7 @@ Each is a composite: its kernel is the eager code, which a compiler traces down 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,31 +14,36 @@ from torch import Tensor
 from . import _native
 from ._dispatch import LIBRARY
 from ._epilogue import Bound, named
-from ._launch import check_options, require_number
+from ._launch import check_options
+from ._quantized import Quantized, Transposed
+from ._tensors import require_number
 
 _VERSION = _native.VERSION
-_SHARED = "str act, str names, Tensor[] inputs, str pairs, bool? deterministic, str? schedule"
+_SHARED = "str act, str names, Tensor[] inputs, str pairs, bool? deterministic, str? schedule, str? precision=None"
 
 
 def define(name: str, operands: str, eager: Callable[..., Any]) -> None:
-    """Registers `eager(*operands, act, pairs, deterministic, schedule)`."""
+    """Registers `eager(*operands, act, pairs, deterministic, schedule, precision)`."""
+    count = len(operands.split(","))
 
     def composite(*arguments: Any) -> list[Tensor]:
-        *given, act, names, inputs, pairs, deterministic, schedule = arguments
+        act, names, inputs, *options = arguments[count:]  # the dispatcher leaves out a last one that has its default
         bound = Bound(named(act.partition(" ")[2]), dict(zip(names.split(), inputs)))
-        return list(eager(*given, bound, pairs, deterministic, schedule))
+        return list(eager(*arguments[:count], bound, *options))
 
     LIBRARY.define(f"{name}({operands}, {_SHARED}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
     LIBRARY.impl(name, composite, "CompositeImplicitAutograd")
 
 
-def shared(act: Bound, x: Tensor, pairs: str, deterministic: bool | None, schedule: str | None) -> tuple[Any, ...]:
+def shared(
+    act: Bound, x: Tensor, pairs: str, deterministic: bool | None, schedule: str | None, precision: str | None = None
+) -> tuple[Any, ...]:
     """The arguments that every operator ends with.
 
     Numbers become tensors, so that a new value is no new graph. The version keeps a compiler's cache from serving
     the trace of another release.
     """
-    check_options(pairs, deterministic, schedule)
+    check_options(pairs, deterministic, schedule, precision)
     dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
     inputs = []
     for name, value in act.inputs.items():
@@ -46,9 +51,17 @@ def shared(act: Bound, x: Tensor, pairs: str, deterministic: bool | None, schedu
             number = value if isinstance(value, (float, int)) else require_number(name, value)
             value = torch.ones((), dtype=dtype, device=x.device) * number
         inputs.append(value)
-    return _VERSION + " " + act.epilogue._key, " ".join(act.inputs), inputs, pairs, deterministic, schedule
+    return _VERSION + " " + act.epilogue._key, " ".join(act.inputs), inputs, pairs, deterministic, schedule, precision
+
+
+def has_quantized(formats: Sequence[str | None], *operands: object) -> bool:
+    """Whether a call's results, which have these `formats`, or its operands are more than an operator can hold."""
+    return any(format is not None for format in formats) or any(
+        isinstance(operand, (Quantized, Transposed)) for operand in operands
+    )
 
 
 def uncompiled(eager: Callable[..., Any]) -> Callable[..., Any]:
-    """Breaks the graph for `main_grad=True`, whose effects on attributes of the weights no graph can hold."""
-    return torch.compiler.disable(eager, reason="grouptile's `main_grad=True` cannot be compiled")  # type: ignore[no-any-return]
+    """Breaks the graph: for a `Quantized`, or for `main_grad=True`, which sets attributes of the weights."""
+    reason = "grouptile's `main_grad=True`, and `Quantized` arguments and results, cannot be compiled"
+    return torch.compiler.disable(eager, reason=reason)  # type: ignore[no-any-return]

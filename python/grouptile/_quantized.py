@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from . import _native
-from ._launch import _FLOATS, _describe, code_of, is_watched, require_number, require_tensor
+from ._tensors import _FLOATS, Composite, _describe, code_of, is_watched, require_number, require_tensor
 
 # What a tensor of each of Rust's narrow types is held as, and then what else may be viewed as that.
 _DTYPES = {
@@ -19,10 +20,11 @@ _DTYPES = {
     "f32": (torch.float32,),
 }
 _MXFP4_BLOCK_BYTES = 16
+_RUNS = {"fp8_1x128": 128, "mxfp8": 32, "mxfp4": 32, "nvfp4": 16}
 
 
 @dataclass(frozen=True, eq=False, init=False)
-class Quantized:
+class Quantized(Composite):
     """Narrow values and their scales. An element stands for `value * scale`, times `tensor_scale` in nvfp4.
 
     It wraps tensors on any device without a copy, and checks their shapes and types. The `values` of mxfp4 may also
@@ -34,6 +36,8 @@ class Quantized:
     scales: Tensor
     tensor_scale: Tensor | None
     shape: torch.Size = field(init=False)  # of the tensor that it stands for
+    # Has that shape and no elements of its own. Autograd sees it in our place, so that gradients go straight through.
+    _handle: Tensor | None = field(default=None, init=False, repr=False)
 
     def __init__(self, format: str, values: Tensor, scales: Tensor, tensor_scale: Tensor | float | None = None) -> None:
         value_dtypes, scale_dtypes = _dtypes_of(format)
@@ -51,11 +55,82 @@ class Quantized:
             format=format, values=values, scales=scales, tensor_scale=tensor_scale, shape=torch.Size(shape)
         )
 
+    @classmethod
+    def _of(cls, format: str, values: Tensor, scales: Tensor, tensor_scale: Tensor | None = None) -> Quantized:
+        """Wraps parts that are known to fit, and that may have no memory."""
+        (value_dtype, *_), (scale_dtype, *_) = _dtypes_of(format)
+        quantized = cls.__new__(cls)
+        vars(quantized).update(
+            format=format,
+            values=values if values.dtype == value_dtype else values.view(value_dtype),
+            scales=scales if scales.dtype == scale_dtype else scales.view(scale_dtype),
+            tensor_scale=tensor_scale,
+            shape=torch.Size([*values.shape[:-1], values.shape[-1] * _per_byte(format)]),
+        )
+        return quantized
+
+    def _with_handle(self, handle: Tensor) -> Quantized:
+        quantized = self.detach()
+        vars(quantized).update(_handle=handle)
+        return quantized
+
+    def _new_handle(self, dtype: torch.dtype) -> Tensor:
+        return self.values.new_empty_strided(self.shape, [0] * self.ndim, dtype=dtype)
+
+    @property
+    def parts(self) -> Sequence[Tensor]:  # type: ignore[override]
+        """The values, the scales, and the tensor scale if there is one."""
+        return (self.values, self.scales) + (() if self.tensor_scale is None else (self.tensor_scale,))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether it is an output that passes its gradient on."""
+        return self._handle is not None and self._handle.requires_grad
+
+    @property
+    def mT(self) -> Transposed:
+        """Weights with their last two dimensions swapped, for a GEMM to read."""
+        return Transposed(self)
+
+    def detach(self) -> Quantized:
+        """The same values and scales, through which no gradient passes."""
+        return Quantized._of(self.format, *self.parts)
+
     def to(self, device: torch.device | str | int) -> Quantized:
         """The same values and scales on `device`."""
-        device = torch.device(device)
-        tensor_scale = None if self.tensor_scale is None else self.tensor_scale.to(device)
-        return Quantized(self.format, self.values.to(device), self.scales.to(device), tensor_scale)
+        moved = Quantized._of(self.format, *(part.to(torch.device(device)) for part in self.parts))
+        if (handle := self._handle) is None:
+            return moved
+        return moved._with_handle(_straight_through(handle, lambda: moved._new_handle(handle.dtype)))
+
+
+class Transposed(Composite):
+    """Stands in for `source.mT`."""
+
+    def __init__(self, source: Tensor | Quantized) -> None:
+        self.mT, self.ndim = source, source.ndim
+        self.parts = source.parts if isinstance(source, Quantized) else (source,)
+        self.shape = (*source.shape[:-2], *source.shape[-2:][::-1])
+
+
+class _StraightThrough(torch.autograd.Function):
+    """Gives what `make` makes, and hands its gradient to `handle`."""
+
+    @staticmethod
+    def forward(ctx: Any, handle: Tensor, make: Callable[[], Tensor]) -> Tensor:
+        ctx.device = handle.device
+        return make()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient.to(ctx.device), None
+
+
+_straight_through: Callable[..., Tensor] = _StraightThrough.apply
 
 
 def quantize(x: Tensor, format: str, *, tensor_scale: Tensor | float | None = None) -> Quantized:
@@ -88,6 +163,8 @@ def dequantize(quantized: Quantized, dtype: torch.dtype = torch.float32) -> Tens
         raise TypeError(f"`quantized` is a {type(quantized).__name__}; expected a gt.Quantized")
     if dtype not in _FLOATS:
         raise TypeError(f"`dtype` is {dtype!r}; expected torch.bfloat16, float16, float32 or float64")
+    if quantized.requires_grad:
+        return _straight_through(quantized._handle, lambda: dequantize(quantized.detach(), dtype))
     values, scales, tensor_scale = quantized.values, quantized.scales, quantized.tensor_scale
     _require_cpu("quantized", values, scales, tensor_scale)
     result = _native.dequantize(
@@ -98,6 +175,67 @@ def dequantize(quantized: Quantized, dtype: torch.dtype = torch.float32) -> Tens
         code_of("dtype", dtype),
     )
     return _tensor_of(*result, dtype)
+
+
+def blank(like: Tensor, format: str, shape: Sequence[int]) -> Quantized:
+    """Unwritten parts beside `like`, laid out as `quantize` would. Sizes may be symbolic."""
+    (value_dtype, *_), (scale_dtype, *_) = _dtypes_of(format)
+    *stack, n, k = shape
+    if format in _RUNS:
+        grid = [*stack, n, (k + _RUNS[format] - 1) // _RUNS[format]]
+    elif format == "fp8_128x128":
+        grid = [*stack, (n + 127) // 128, (k + 127) // 128]
+    else:
+        grid = [*stack, n, 1] if format == "fp8_row" else []
+    values = like.new_empty([*stack, n, k // _per_byte(format)], dtype=value_dtype)
+    tensor_scale = like.new_empty([], dtype=torch.float32) if format == "nvfp4" else None
+    return Quantized._of(format, values, like.new_empty(grid, dtype=scale_dtype), tensor_scale)
+
+
+def dtype_of(operand: Any) -> torch.dtype:
+    """The type of a GEMM's outputs, if this is its first operand."""
+    return torch.bfloat16 if isinstance(operand, Quantized) else operand.dtype
+
+
+def handle_of(operand: Tensor | Quantized) -> Tensor | None:
+    """What autograd sees of an operand."""
+    return operand._handle if isinstance(operand, Quantized) else operand
+
+
+# What is left of an operand without its tensors: any format, and whether it is `Transposed`.
+Shell: TypeAlias = tuple[str | None, bool]
+PLAIN: Shell = None, False
+
+
+def taken_apart(operand: Any) -> tuple[Shell, Sequence[Tensor]]:
+    """For operators and for autograd, which hold only tensors. Codes go as bytes, which every tool can handle."""
+    if not isinstance(operand, (Quantized, Transposed)):
+        return PLAIN, (operand,)
+    source = operand.mT if isinstance(operand, Transposed) else operand
+    if isinstance(source, Tensor):
+        return (None, True), (source,)
+    parts = [part.view(torch.uint8) if part.itemsize == 1 else part for part in source.parts]
+    return (source.format, source is not operand), parts
+
+
+def assembled(shell: Shell, tensors: Iterator[Tensor]) -> Any:
+    """The inverse of `taken_apart`. It takes as many of `tensors` as it needs."""
+    format, is_transposed = shell
+    first = next(tensors)
+    if format is None:
+        return Transposed(first) if is_transposed else first
+    quantized = Quantized._of(format, first, next(tensors), next(tensors) if format == "nvfp4" else None)
+    return quantized.mT if is_transposed else quantized
+
+
+def described_parts(name: str, operand: Quantized | Transposed, describe: Callable[[str, Tensor], object]) -> Any:
+    """A quantised operand as `_native.prepare` takes it."""
+    shell, parts = taken_apart(operand)
+    return (*shell, *(describe(name, part) for part in parts), None)[:5]
+
+
+def _per_byte(format: str) -> int:
+    return 2 if _native.format_types(format)[0] == "e2m1" else 1
 
 
 def _dtypes_of(format: str) -> tuple[Sequence[torch.dtype], Sequence[torch.dtype]]:

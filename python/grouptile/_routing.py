@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ._dispatch import define_kernel
 from ._gathered import copy_rows
-from ._launch import is_watched
+from ._tensors import is_watched
 
 
 class Routing(NamedTuple):

@@ -10,7 +10,8 @@ import torch
 
 from . import _native
 from ._epilogue import named
-from ._launch import Settings, observers, record
+from ._launch import Settings, observers
+from ._record import record
 
 
 class Trial(NamedTuple):

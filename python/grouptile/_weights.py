@@ -1,17 +1,20 @@
-"""Weights, which are one tensor or a list of matrices."""
+"""Weights, which are one tensor, a list of matrices, or quantised."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-Weight: TypeAlias = Tensor | Sequence[Tensor]
+from ._quantized import Quantized, Transposed
+from ._tensors import Composite
+
+Weight: TypeAlias = Tensor | Sequence[Tensor] | Quantized | Transposed
 
 
-class Matrices:
+class Matrices(Composite):
     """Each group's matrix, standing in for their stack. With `flipped`, for that of their transposes."""
 
     def __init__(self, parts: Sequence[Tensor], flipped: bool = False) -> None:
@@ -32,11 +35,12 @@ class Matrices:
 
 
 Operand: TypeAlias = Tensor | Matrices
+AnyOperand: TypeAlias = Operand | Quantized | Transposed
 
 
-def parts_of(name: str, w: Weight) -> list[Tensor]:
-    """The tensors of a weight, checked: one of three dimensions, or several of two."""
-    if isinstance(w, Tensor):
+def parts_of(name: str, w: Weight) -> list[Any]:
+    """The tensors of a weight, checked: one of three dimensions, which may be quantised, or several of two."""
+    if isinstance(w, (Tensor, Quantized, Transposed)):
         if w.ndim != 3:
             raise ValueError(f"`{name}` has shape {list(w.shape)}; expected [groups, n, k]")
         return [w]
@@ -63,20 +67,27 @@ def joined(parts: Sequence[Tensor]) -> Operand:
     return parts[0] if parts[0].ndim == 3 else Matrices(parts)
 
 
+def transposed(w: AnyOperand, precision: str | None) -> AnyOperand:
+    """`w.mT`. In low precision no view is made yet, as the cache could not trust one that a compiler had made."""
+    return Transposed(w) if precision is not None and isinstance(w, Tensor) else w.mT
+
+
 def is_transposed(w: Operand) -> bool:
     """Whether `n`, and not `k`, is the contiguous dimension of `[groups, n, k]`."""
     *_, along_n, along_k = w.stride()
     return bool(along_n == 1 and along_k != 1)
 
 
-def autocast(x: Tensor, *weights: list[Tensor]) -> tuple[Tensor, list[list[Tensor]]]:
-    """The operands as autocast would hand them to a matmul."""
-    kind = "cuda" if x.is_cuda else "cpu"
-    if x.is_meta or not torch.is_autocast_enabled(kind):
+def autocast(x: Any, precision: str | None, *weights: list[Any]) -> tuple[Any, list[list[Any]]]:
+    """The operands as autocast would hand them to a matmul. Weights that will be quantised stay as they are."""
+    held = x.values if isinstance(x, Quantized) else x
+    kind = "cuda" if held.is_cuda else "cpu"
+    if held.is_meta or not torch.is_autocast_enabled(kind):
         return x, list(weights)
     dtype = torch.get_autocast_dtype(kind)
 
-    def cast(tensor: Tensor) -> Tensor:
-        return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor
+    def cast(given: Any) -> Any:
+        is_eligible = isinstance(given, Tensor) and given.is_floating_point() and given.dtype != torch.float64
+        return given.to(dtype) if is_eligible else given
 
-    return cast(x), [[cast(part) for part in parts] for parts in weights]
+    return cast(x), [parts if precision else [cast(part) for part in parts] for parts in weights]

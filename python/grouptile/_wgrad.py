@@ -10,8 +10,17 @@ from torch import Tensor
 
 from ._epilogue import LINEAR
 from ._gathered import Rows
-from ._launch import Settings, is_watched, launch, places_of, run
+from ._launch import Settings, launch, places_of, run
+from ._quantized import Quantized, dequantize, dtype_of
+from ._tensors import is_watched
 from ._weights import Matrices, Operand, is_transposed, joined
+
+
+def plain(dy: Any, x: Any) -> tuple[Any, Any]:
+    """A weight gradient's operands. Its product runs along the rows, so blocks along a row are of no use to it."""
+    dtype = dtype_of(x if isinstance(dy, Quantized) else dy)
+    dy, x = (dequantize(each.detach(), dtype) if isinstance(each, Quantized) else each for each in (dy, x))
+    return dy, x
 
 
 def weight_gradient(
@@ -25,7 +34,8 @@ def weight_gradient(
 ) -> Tensor:
     if transposed:
         return weight_gradient(x, dy, offs, False, settings, kernel, dtype).mT
-    return launch("wgrad", LINEAR, {"dy": dy, "x": x}, offs, {}, settings, kernel, {"dw": dtype})[0]
+    dw: Tensor = launch("wgrad", LINEAR, {"dy": dy, "x": x}, offs, {}, settings, kernel, {"dw": dtype})[0]
+    return dw
 
 
 def write_gradient(
@@ -65,11 +75,15 @@ class Destination(NamedTuple):
     listed: bool
     transposed: bool
     parts: int
+    dtype: torch.dtype | None
     owners: Sequence[Any] | None  # the parameters, if their `main_grad` takes the gradient
 
     @staticmethod
-    def of(name: str, parts: Sequence[Tensor], owners: Sequence[Tensor] | None) -> Destination:
-        destination = Destination(name, parts[0].ndim == 2, is_transposed(parts[0]), len(parts), owners)
+    def of(name: str, parts: Sequence[Any], owners: Sequence[Tensor] | None) -> Destination:
+        first = parts[0]
+        if not isinstance(first, Tensor):  # quantised, and so frozen
+            return Destination(name, False, False, 1, None, None)
+        destination = Destination(name, first.ndim == 2, is_transposed(first), len(parts), first.dtype, owners)
         destination._main_grads()
         return destination
 
@@ -93,7 +107,7 @@ class Destination(NamedTuple):
     def gradients(self, dy: Rows, x: Rows, offs: Tensor, settings: Settings, kernel: str) -> list[Tensor | None]:
         """`dy.T @ x`, as one gradient for each of the weight's tensors."""
         if self.owners is None:
-            dw = weight_gradient(dy, x, offs, self.transposed, settings, kernel)
+            dw = weight_gradient(dy, x, offs, self.transposed, settings, kernel, self.dtype)
             return [*dw.unbind()] if self.listed else [dw]
 
         totals = self._main_grads()
@@ -113,8 +127,8 @@ class Destination(NamedTuple):
             if hasattr(owner, "grad_added_to_main_grad"):
                 owner.grad_added_to_main_grad = True
                 if getattr(owner, "zero_out_wgrad", False):
-                    dummies[at] = torch.zeros_like(owner, dtype=x.dtype)
+                    dummies[at] = torch.zeros_like(owner, dtype=self.dtype)
                 else:
-                    unread = torch.empty_like(owner, dtype=x.dtype) if unread is None else unread
+                    unread = torch.empty_like(owner, dtype=self.dtype) if unread is None else unread
                     dummies[at] = unread.detach()
         return dummies

@@ -29,6 +29,7 @@ class Experts(torch.nn.Module):
 
     bias1: Parameter | None
     bias2: Parameter | None
+    precision: str | None = None  # for a pickle that has none
 
     def __init__(
         self,
@@ -42,6 +43,7 @@ class Experts(torch.nn.Module):
         pairs: str = "halves",
         deterministic: bool | None = None,
         schedule: str | None = None,
+        precision: str | None = None,
         main_grad: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -53,12 +55,13 @@ class Experts(torch.nn.Module):
             if size < 1:
                 raise ValueError(f"`{name}` is {size}; expected at least 1")
         self.act, self._constants = bound(act)
-        Settings.of(self.act, pairs, deterministic, schedule)
+        Settings.of(self.act, pairs, deterministic, schedule, precision)
         for name, value in self._constants.items():
             if not isinstance(value, numbers.Real):
                 raise TypeError(f"`act` binds `{name}` to a {type(value).__name__}; expected a number, or `learnable`")
         self.groups, self.hidden, self.ffn = groups, hidden, ffn
         self.pairs, self.deterministic, self.schedule, self.main_grad = pairs, deterministic, schedule, main_grad
+        self.precision = precision
 
         def parameter(*shape: int) -> Parameter:
             return Parameter(torch.empty(shape, device=device, dtype=dtype))
@@ -116,6 +119,7 @@ class Experts(torch.nn.Module):
             "pairs": self.pairs,
             "deterministic": self.deterministic,
             "schedule": self.schedule,
+            "precision": self.precision,
             "main_grad": self.main_grad,
         }
 
@@ -128,4 +132,5 @@ class Experts(torch.nn.Module):
         return expert_mlp(x, self.w1, self.w2, offs, prob=prob, **self._arguments())
 
     def extra_repr(self) -> str:
-        return f"{self.groups}, {self.hidden}, {self.ffn}, act={self.act.name}, bias={self.bias1 is not None}"
+        text = f"{self.groups}, {self.hidden}, {self.ffn}, act={self.act.name}, bias={self.bias1 is not None}"
+        return text if self.precision is None else f"{text}, precision={self.precision}"

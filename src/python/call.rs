@@ -12,10 +12,26 @@ use crate::call::{Gather, Operands, group_ends};
 use crate::error::refuse;
 use crate::gpu::{DevicePtr, Gpu, Launch, Stream};
 use crate::plan::Side;
-use crate::{Call, DType, Options, Result, Tensor, cpu};
+use crate::quant::{Precision, Quantized};
+use crate::{Call, DType, Operand, Options, Result, Tensor, cpu};
 
 /// Address, type, shape and strides. The type is an index into [`DType::ALL`].
 type Described = (u64, usize, Vec<usize>, Vec<usize>);
+
+/// A GEMM's operand.
+#[derive(FromPyObject)]
+pub enum Given {
+    Plain(Described),
+    /// The format, whether it is transposed, the values, the scales and any tensor scale.
+    Quantized(PyBackedStr, bool, Described, Described, Option<Described>),
+}
+
+/// What an output is asked for as: an index into [`DType::ALL`], or a format.
+#[derive(FromPyObject)]
+pub enum Asked {
+    Plain(usize),
+    Quantized(PyBackedStr),
+}
 
 /// `pairs`, `deterministic`, PyTorch's own switch, `schedule`, and whose block of it applies.
 type Settings<'py> = (PyBackedStr, Option<bool>, bool, Option<Bound<'py, Schedule>>, PyBackedStr);
@@ -53,37 +69,53 @@ pub struct Prepared {
 /// `form` is `linear`, `wgrad` or `apply`; `device` is a CUDA ordinal, or `None` for the CPU. For `places`, see
 /// [`Call::listed`]. `gather` has an operand's position, the address of a [`Gather`]'s index, and its length.
 #[pyfunction]
-#[pyo3(signature = (form, program, operands, tensors, numbers, wanted, settings, device, places=None, gather=None))]
+#[pyo3(signature = (
+    form, program, operands, tensors, numbers, wanted, settings, device, places=None, gather=None, precision=None
+))]
 #[allow(clippy::too_many_arguments)]
 pub fn prepare(
     py: Python,
     form: &str,
     program: &Program,
-    operands: (Described, Option<Described>, Option<Described>),
+    operands: (Given, Option<Given>, Option<Described>),
     tensors: Vec<(PyBackedStr, Described)>,
     numbers: Vec<(PyBackedStr, f64)>,
-    wanted: Vec<(PyBackedStr, Option<usize>)>,
+    wanted: Vec<(PyBackedStr, Option<Asked>)>,
     settings: Settings,
     device: Option<usize>,
     places: Option<Vec<u64>>,
     gather: Option<(usize, u64, usize)>,
+    precision: Option<&str>,
 ) -> Result<Prepared> {
-    let operand = |position, described| match (tensor(described), gather) {
-        (source, Some((at, _, rows))) if at == position => {
-            Tensor::new(source.data, source.dtype, &[rows, source.shape[1]])
-        }
-        (tensor, _) => tensor,
+    let operand = |position, given| -> Result<_> {
+        Ok(match (given, gather) {
+            (Given::Plain(described), Some((at, _, rows))) if at == position => {
+                let source = tensor(described);
+                Operand::Plain(Tensor::new(source.data, source.dtype, &[rows, source.shape[1]]))
+            }
+            (Given::Plain(described), _) => Operand::Plain(tensor(described)),
+            (Given::Quantized(format, transposed, values, scales, outer), _) => {
+                let quantized = Quantized::new(format.parse()?, tensor(values), tensor(scales), outer.map(tensor))?;
+                if transposed { Operand::Transposed(quantized) } else { Operand::Quantized(quantized) }
+            }
+        })
     };
-    let mut call =
-        match (form, operand(0, operands.0), operands.1.map(|second| operand(1, second)), operands.2.map(tensor)) {
-            ("linear", x, Some(w), Some(offs)) => Call::linear(&program.0, x, w, offs),
-            ("wgrad", dy, Some(x), Some(offs)) => Call::wgrad(dy, x, offs),
-            ("apply", stored, None, offs) => Call::apply(&program.0, stored, offs),
-            _ => refuse!(Type, "an operand or `offs` is None; expected a tensor"),
-        };
+    let (first, second) = (operand(0, operands.0)?, operands.1.map(|second| operand(1, second)).transpose()?);
+    let mut call = match (form, first, second, operands.2.map(tensor)) {
+        ("linear", x, Some(w), Some(offs)) => Call::quantized_linear(&program.0, x, w, offs),
+        ("wgrad", Operand::Plain(dy), Some(Operand::Plain(x)), Some(offs)) => Call::wgrad(dy, x, offs),
+        ("apply", Operand::Plain(stored), None, offs) => Call::apply(&program.0, stored, offs),
+        _ => refuse!(Type, "an operand or `offs` is None; expected a tensor"),
+    };
     call = tensors.into_iter().fold(call, |call, (name, described)| call.input(&name, tensor(described)));
     call = numbers.into_iter().fold(call, |call, (name, number)| call.number(&name, number));
-    call = wanted.into_iter().fold(call, |call, (name, dtype)| call.output(&name, dtype.map(|at| DType::ALL[at])));
+    for (name, asked) in wanted {
+        call = match asked {
+            None => call.output(&name, None),
+            Some(Asked::Plain(dtype)) => call.output(&name, Some(DType::ALL[dtype])),
+            Some(Asked::Quantized(format)) => call.quantized_output(&name, format.parse()?),
+        };
+    }
     let (pairs, deterministic, framework_deterministic, schedule, kernel) = settings;
     call.options = Options {
         pairs: pairs.parse()?,
@@ -91,6 +123,7 @@ pub fn prepare(
         framework_deterministic,
         schedule: schedule.map(|schedule| schedule.get().0.clone()),
         kernel: Some(kernel.parse()?),
+        precision: precision.map(str::parse).transpose()?,
         ..Options::default()
     };
     call.places = places.map(|places| places.into_iter().map(DevicePtr).collect());
@@ -175,6 +208,13 @@ unsafe fn run_on_host(call: &Call<DevicePtr>, outputs: &[u64]) -> Result<()> {
 #[pyfunction]
 pub fn gathers(schedule: &Schedule, kernel: &str, position: usize, device: usize) -> Result<bool> {
     SIDES[position].can_be_gathered(Gpu::open(device)?.arch(), &schedule.0.lines(kernel.parse()?))
+}
+
+/// The formats of a precision's activations and of its weights.
+#[pyfunction]
+pub fn precision_formats(precision: &str) -> Result<(&'static str, &'static str)> {
+    let precision: Precision = precision.parse()?;
+    Ok((precision.activations().word(), precision.weights().word()))
 }
 
 /// Checks offsets that lie on the CPU.

@@ -40,7 +40,7 @@ fn search_also(folders: Vec<PathBuf>) {
 #[pymodule]
 mod _native {
     #[pymodule_export]
-    use super::call::{Prepared, check_offsets, gathers, prepare, synchronize};
+    use super::call::{Prepared, check_offsets, gathers, precision_formats, prepare, synchronize};
     #[pymodule_export]
     use super::program::{Program, Schedule};
     #[pymodule_export]

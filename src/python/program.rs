@@ -67,6 +67,12 @@ impl Program {
         outputs.map(|output| (output.name.as_str(), output.axes.to_string(), output.is_differentiable())).collect()
     }
 
+    /// The format that each output is marked with, if any.
+    #[getter]
+    fn formats(&self) -> Vec<Option<&str>> {
+        self.0.outputs().iter().map(|output| output.format.map(|format| format.word())).collect()
+    }
+
     fn schedule(&self, text: &str) -> Result<Schedule> {
         Ok(Schedule(Arc::new(self.0.parse_schedule(text)?)))
     }

@@ -52,6 +52,9 @@ impl Plain<'_> {
         [x, w, offs]: &[Bound<PyAny>; 3],
         inputs: &Bound<PyDict>,
     ) -> Option<Call<DevicePtr>> {
+        if program.0.outputs().iter().any(|output| output.format.is_some()) {
+            return None;
+        }
         let mut call = Call::linear(&program.0, self.describe(x)?, self.describe(w)?, self.describe(offs)?);
         for (name, value) in inputs {
             let name = name.extract::<&str>().ok()?;

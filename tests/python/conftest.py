@@ -22,6 +22,15 @@ def device(request):
     return request.param
 
 
+@pytest.fixture
+def one_thread():
+    """On small tensors, PyTorch's threads spend far longer waiting for each other than working."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture(autouse=True)
 def no_standing_request_for_determinism(monkeypatch):
     monkeypatch.delenv("GROUPTILE_DETERMINISTIC", raising=False)

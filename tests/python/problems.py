@@ -164,10 +164,13 @@ class Linear(Problem):
 
 
 class Mlp(Problem):
-    """`extras` are the arguments of `expert_mlp` that are passed. A built-in's own `bias` and `prob` stay unbound."""
+    """`extras` are the arguments of `expert_mlp` that are passed. A built-in's own `bias` and `prob` stay unbound.
 
-    def __init__(self, *arguments, extras=("prob", "bias1", "bias2"), **options):
-        self.extras = extras
+    With a `precision`, `check` does not apply.
+    """
+
+    def __init__(self, *arguments, extras=("prob", "bias1", "bias2"), precision=None, **options):
+        self.extras, self.precision = extras, precision
         super().__init__(*arguments, without=("bias", "prob"), **options)
 
     def operands(self):
@@ -185,7 +188,7 @@ class Mlp(Problem):
         return [self.rows, self.k] if name == "y" else super().output_shape(name)
 
     def call(self, tensors, **options):
-        options |= {name: tensors[name] for name in self.extras}
+        options |= {name: tensors[name] for name in self.extras} | {"precision": self.precision}
         return gt.expert_mlp(tensors["x"], tensors["w1"], tensors["w2"], self.offs, self.bind(tensors), **options)
 
     def expected(self):

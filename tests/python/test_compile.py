@@ -1,5 +1,6 @@
 """The operators under PyTorch's own machinery: compilers, fake tensors, checkpoints and autocast."""
 
+import json
 from functools import partial
 
 import pytest
@@ -65,6 +66,24 @@ def test_a_compiled_layer_gives_the_eager_bits(backend, device):
         assert_identical(step(layer, *batch(device, count), graph), step(layer, *batch(device, count)))
 
 
+@pytest.mark.parametrize(("precision", "backend"), [("fp8_block", "aot_eager"), ("mxfp8", "inductor")])
+def test_so_does_one_with_a_precision(precision, backend, device):
+    layer = experts(device, precision=precision, dtype=torch.bfloat16)
+    graph = compiled(layer, backend)
+    for count in (37, 300):
+        arguments = batch(device, count, torch.bfloat16)
+        assert_identical(step(layer, *arguments, graph), step(layer, *arguments))
+
+
+def test_the_single_operations_compile_with_a_precision():
+    def model(x, w, offs):
+        y = gt.grouped_linear(x, list(w), offs, gt.swiglu, precision="nvfp4")
+        return y + gt.grouped_wgrad(x.detach(), x.detach(), offs, precision="mxfp4").sum()
+
+    x, w = batch("cpu", dtype=torch.float32)[0], experts("cpu", dtype=torch.float32).w1
+    assert_identical(*(with_gradients(each(x, w, ends_for(x)), [x, w]) for each in (compiled(model), model)))
+
+
 def test_a_compiled_layer_saves_no_sorted_copy_either():
     layer = experts("cpu", gt.clamped_swiglu(limit=3), bias=True, learnable={"alpha": 1.5})
     graph = compiled(layer, "aot_eager_decomp_partition")
@@ -120,23 +139,38 @@ def test_opcheck(name):
     torch.library.opcheck(getattr(torch.ops.grouptile, name).default, (*operands, *shared))
 
 
-def test_opcheck_of_every_kernel_of_a_step():
+def test_operators_take_the_arguments_of_programs_that_predate_precision():
+    x, w = batch("cpu")[0].detach(), experts("cpu").w1.detach()
+    offs, key = ends_for(x), gt.swiglu._key
+    call = {"form": "linear", "kernel": "fc1", "operands": ["x", "w"], "flipped": None, "offs": True, "tensors": []}
+    call |= {"numbers": {}, "wanted": {}, "settings": ["halves", None, key, ""], "epilogue": key}
+    expected = [gt.grouped_linear(x, w, offs, gt.swiglu)]
+    assert_identical(torch.ops.grouptile.launch(json.dumps(call), [x, offs, w]), expected)
+    assert_identical(
+        torch.ops.grouptile.grouped_linear(x, [w], offs, f"0.1.0 {key}", "", [], "halves", None, None), expected
+    )
+
+
+@pytest.mark.parametrize("precision", [None, "mxfp4"])
+def test_opcheck_of_every_kernel_of_a_step(precision):
     class Calls(torch.utils._python_dispatch.TorchDispatchMode):
         def __torch_dispatch__(self, function, types, arguments=(), options=None):
             if function.namespace == "grouptile":
                 calls.append((function, torch.utils._pytree.tree_map_only(torch.Tensor, torch.detach, arguments)))
             return function(*arguments, **options or {})
 
-    calls, layer = [], experts("cpu")
+    dtype = torch.float32 if precision else torch.float64
+    calls, layer = [], experts("cpu", precision=precision, dtype=dtype)
     with Calls():
-        step(layer, *batch("cpu", 11))
+        step(layer, *batch("cpu", 11, dtype))
     assert {function._opname for function, _ in calls} == {"route", "gather", "launch", "combine"}
     for function, arguments in calls:
         torch.library.opcheck(function, arguments)
 
 
-def test_meta_tensors():
-    layer = experts("meta", SCALED, bias=True, learnable={"scale": 1})
+@pytest.mark.parametrize("precision", [None, "fp8_block", "mxfp4", "nvfp4"])
+def test_meta_tensors(precision):
+    layer = experts("meta", SCALED, bias=True, learnable={"scale": 1}, precision=precision)
     result = layer(*batch("meta"))
     result.y.sum().backward()
     described = [(tuple(tensor.shape), tensor.dtype) for tensor in result]
@@ -146,11 +180,12 @@ def test_meta_tensors():
         gt.expert_mlp(result.y, layer.w1, layer.w2.mT, ends_for(result.y), gt.swiglu)
 
 
-def test_fake_cuda_tensors_need_no_gpu():
+@pytest.mark.parametrize("precision", [None, "fp8_block"])
+def test_fake_cuda_tensors_need_no_gpu(precision):
     with FakeTensorMode(), torch.no_grad():
         new = partial(torch.empty, device="cuda", dtype=torch.bfloat16)
         ids = new(9, TOP, dtype=torch.int64)
-        y = gt.moe(new(9, 8), new(4, 32, 8), [new(8, 16)] * 4, ids, new(9, TOP), gt.swiglu)
+        y = gt.moe(new(9, 8), new(4, 32, 8), [new(8, 16)] * 4, ids, new(9, TOP), gt.swiglu, precision=precision)
     assert (y.shape, y.dtype, y.device.type) == ((9, 8), torch.bfloat16, "cuda")
 
 

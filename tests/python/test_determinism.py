@@ -1,5 +1,7 @@
 """The three promises of `reduce slots`, and every way to ask for them. The data is off the grid, so order matters."""
 
+from functools import partial
+
 import pytest
 import torch
 from activations import ACTIVATIONS, PLAIN, SRELU, STATISTICS, SWIGLU
@@ -30,6 +32,7 @@ SWITCHES = {
 }
 
 each_activation = pytest.mark.parametrize("formula", [SWIGLU, SRELU], ids=["swiglu", "srelu"])
+each_precision = pytest.mark.parametrize("precision", [None, "fp8_block", "mxfp8"])
 
 
 def results_that_vary(problem, reduce):
@@ -53,9 +56,10 @@ def results_that_vary(problem, reduce):
 
 
 @pytest.mark.gpu
+@each_precision
 @each_activation
-def test_100_runs_give_the_same_bits(formula):
-    assert results_that_vary(Mlp(formula, "cuda", **LARGE), "slots") == set()
+def test_100_runs_give_the_same_bits(formula, precision):
+    assert results_that_vary(Mlp(formula, "cuda", **LARGE, precision=precision), "slots") == set()
 
 
 @pytest.mark.gpu
@@ -67,9 +71,12 @@ def test_100_runs_with_atomics_do_not(formula):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("schedule", SCHEDULES)
+@each_precision
 @each_activation
-def test_the_bits_of_a_step_do_not_depend_on_the_schedule(formula, schedule):
-    problem = Mlp(formula, "cuda", **LARGE)
+def test_the_bits_of_a_step_do_not_depend_on_the_schedule(formula, precision, schedule):
+    problem = Mlp(formula, "cuda", **LARGE, precision=precision)
+    if precision is not None:  # scales and widened operands take shared memory too
+        schedule = schedule.replace("stages 8", "stages 3")
     assert_same_bits(problem.run(schedule=schedule), problem.run())
 
 
@@ -122,8 +129,15 @@ def part(group, start, stop):
 
 each_call = pytest.mark.parametrize(
     ("kind", "formula"),
-    [(Mlp, SWIGLU), (Mlp, SRELU), (Linear, STATISTICS), (Apply, ACTIVATIONS["starrelu"])],
-    ids=["mlp_swiglu", "mlp_srelu", "linear_statistics", "apply_starrelu"],
+    [
+        (Mlp, SWIGLU),
+        (Mlp, SRELU),
+        (Linear, STATISTICS),
+        (Apply, ACTIVATIONS["starrelu"]),
+        (partial(Mlp, precision="fp8_block"), SWIGLU),
+        (partial(Mlp, precision="mxfp8"), SRELU),
+    ],
+    ids=["mlp_swiglu", "mlp_srelu", "linear_statistics", "apply_starrelu", "fp8_block_swiglu", "mxfp8_srelu"],
 )
 
 

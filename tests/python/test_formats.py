@@ -18,16 +18,8 @@ BYTES = torch.arange(256, dtype=torch.uint8)
 # The rows and columns that share a scale. `None` is all of them.
 FP8_BLOCKS = {"fp8_tensor": (None, None), "fp8_row": (1, None), "fp8_1x128": (1, 128), "fp8_128x128": (128, 128)}
 BLOCKS = FP8_BLOCKS | {"mxfp8": (1, 32), "mxfp4": (1, 32), "nvfp4": (1, 16)}
+pytestmark = pytest.mark.usefixtures("one_thread")
 every_format = pytest.mark.parametrize("format", BLOCKS)
-
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    """On tensors this small, PyTorch's threads spend far longer waiting for each other than working."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 def assert_same_bits(got, expected):
