@@ -291,7 +291,14 @@ def _gathering(
     """Leaves a gathered operand to the kernel, with its position, index and rows, or else has them copied."""
     for at, (name, operand) in enumerate(operands.items()):
         if type(operand) is Gathered:
-            if operand.suits_kernel() and _native.gathers(settings.schedule, kernel, at, operand.source.get_device()):
+            if operand.suits_kernel() and _is_gathered(operands, settings, kernel, at, operand.source.get_device()):
                 return {**operands, name: operand.packed()}, (at, operand.index.data_ptr(), len(operand.index))
             return {**operands, name: operand.copy() if settings.rehearsal is None else operand.blank()}, None
     return operands, None
+
+
+def _is_gathered(operands: Mapping[str, Any], settings: Settings, kernel: str, at: int, ordinal: int) -> bool:
+    """The pass that quantises rows gathers them too, but a kernel that widens its weights cannot."""
+    if settings.precision is not None:
+        return True
+    return type(operands.get("w")) not in (Quantized, Transposed) and _native.gathers(settings.schedule, kernel, at, ordinal)

@@ -128,13 +128,14 @@ def test_fp8_operands_get_an_fp8_gradient_without_a_precision():
     assert_identical(*(torch.autograd.grad(y, x, problem.seeds["y"], retain_graph=True) for y in results))
 
 
-def test_moe_takes_frozen_weights_and_notices_a_write_before_the_backward():
-    problem = mlp("cpu")
-    x, w1, w2 = leaves_of(problem)
-    frozen, ids = [gt.quantize(w, "mxfp4") for w in (w1, w2)], problem.frame.group[:, None]
-    y = gt.moe(x, *frozen, ids, torch.ones(ids.shape), gt.swiglu)
-    assert_identical(y, gt.expert_mlp(x, *frozen, problem.offs, gt.swiglu))
-    frozen[1].values.zero_()
+def test_moe_takes_frozen_weights_and_notices_a_write_before_the_backward(device):
+    problem = mlp(device)
+    frozen = {name: gt.quantize(problem.tensors[name].cpu(), "mxfp4").to(device) for name in ("w1", "w2")}
+    x, w1, w2, prob, bias1, bias2 = (problem.tensors | frozen).values()
+    ids = problem.frame.group[:, None].to(device)
+    y = gt.moe(x.requires_grad_(), w1, w2, ids, prob[:, None], gt.swiglu, bias1=bias1, bias2=bias2)
+    assert_identical(y, problem.call(problem.tensors | frozen))
+    w2.values.zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
 
