@@ -56,6 +56,9 @@ DEVICE void load_floats(u32 from, float* four) {
 }
 DEVICE void store_word(u32 to, u32 word) { asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(word) : "memory"); }
 
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> DEVICE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+
 // Two floats as one word of 16-bit floats, rounded to nearest even, and back.
 template <class T> DEVICE u32 pack(float low, float high);
 template <class T> DEVICE float unpack(u32 word, int which);

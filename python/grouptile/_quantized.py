@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from . import _native
-from ._tensors import _FLOATS, Composite, _describe, code_of, is_watched, require_number, require_tensor
+from ._record import _devices_used, note
+from ._tensors import _FLOATS, DTYPES, _unfilled, Composite, _describe, code_of, is_watched, require_number, require_tensor
 
 # What a tensor of each of Rust's narrow types is held as, and then what else may be viewed as that.
 _DTYPES = {
@@ -134,21 +135,20 @@ _straight_through: Callable[..., Tensor] = _StraightThrough.apply
 
 
 def quantize(x: Tensor, format: str, *, tensor_scale: Tensor | float | None = None) -> Quantized:
-    """Quantises a CPU tensor in blocks along its last dimension. No gradient passes through.
+    """Quantises a tensor in blocks along its last dimension. No gradient passes through.
 
-    `format` is fp8_tensor, fp8_row, fp8_1x128, fp8_128x128, mxfp8, mxfp4 or nvfp4. Only nvfp4 takes a `tensor_scale`,
-    and without one it computes one from all of `x`.
+    `format` is fp8_tensor, fp8_row, fp8_1x128, fp8_128x128, mxfp8, mxfp4 or nvfp4. Only nvfp4 and fp8_tensor take a
+    `tensor_scale`, and without one they compute one from all of `x`.
     """
     value_dtypes, scale_dtypes = _dtypes_of(format)
     if require_tensor("x", x).dtype not in (torch.bfloat16, torch.float16, torch.float32):
         raise TypeError(f"`x` has type {x.dtype}; expected bf16, f16 or f32")
     given = _tensor_scale(tensor_scale, x.device)
-    _require_cpu("x", x, given)
-    values, scales, used = _native.quantize(
-        format,
-        _described("x", x, x.device),
-        None if given is None else _described("tensor_scale", given, x.device),
-    )
+    _require_memory("x", x, given)
+    held = _described("x", _stack(x), x.device), None if given is None else _described("tensor_scale", given, x.device)
+    if x.is_cuda:
+        return Quantized._of(format, *_run(_native.Conversion.quantize(format, *held, x.get_device()), x.device))
+    values, scales, used = _native.quantize(format, *held)
     return Quantized(
         format,
         _tensor_of(*values, value_dtypes[0]),
@@ -158,7 +158,7 @@ def quantize(x: Tensor, format: str, *, tensor_scale: Tensor | float | None = No
 
 
 def dequantize(quantized: Quantized, dtype: torch.dtype = torch.float32) -> Tensor:
-    """The exact product of each value and its scales, rounded once to `dtype`, on the CPU."""
+    """The exact product of each value and its scales, rounded once to `dtype`."""
     if not isinstance(quantized, Quantized):
         raise TypeError(f"`quantized` is a {type(quantized).__name__}; expected a gt.Quantized")
     if dtype not in _FLOATS:
@@ -166,15 +166,32 @@ def dequantize(quantized: Quantized, dtype: torch.dtype = torch.float32) -> Tens
     if quantized.requires_grad:
         return _straight_through(quantized._handle, lambda: dequantize(quantized.detach(), dtype))
     values, scales, tensor_scale = quantized.values, quantized.scales, quantized.tensor_scale
-    _require_cpu("quantized", values, scales, tensor_scale)
-    result = _native.dequantize(
+    _require_memory("quantized", values, scales, tensor_scale)
+    arguments = (
         quantized.format,
-        _described("values", values, values.device),
-        _described("scales", scales, values.device),
+        _described("values", _stack(values), values.device),
+        _described("scales", _stack(scales), values.device),
         None if tensor_scale is None else _described("tensor_scale", tensor_scale, values.device),
         code_of("dtype", dtype),
     )
-    return _tensor_of(*result, dtype)
+    if values.is_cuda:
+        return _run(_native.Conversion.dequantize(*arguments, values.get_device()), values.device)[0]
+    return _tensor_of(*_native.dequantize(*arguments), dtype)
+
+
+def _stack(tensor: Tensor) -> Tensor:
+    """A kernel takes any strides, but only one for the matrices."""
+    return tensor.contiguous() if tensor.is_cuda and tensor.ndim > 3 else tensor
+
+
+def _run(conversion: _native.Conversion, device: torch.device) -> list[Tensor]:
+    outputs = [_unfilled(shape, dtype=DTYPES[code], device=device) for shape, code in conversion.outputs]
+    workspace = _unfilled([conversion.workspace], dtype=torch.uint8, device=device)
+    stream = torch._C._cuda_getCurrentRawStream(device.index)
+    conversion.run([output.data_ptr() for output in outputs], workspace.data_ptr(), stream)
+    _devices_used.add(device.index)
+    note(conversion)
+    return outputs
 
 
 def blank(like: Tensor, format: str, shape: Sequence[int]) -> Quantized:
@@ -267,14 +284,12 @@ def _tensor_scale(given: Tensor | float | None, device: torch.device) -> Tensor 
         return _held_as("tensor_scale", given, _DTYPES["f32"])
     if given is None:
         return None
-    return torch.tensor(require_number("tensor_scale", given), dtype=torch.float32, device=device)
+    return torch.full([], require_number("tensor_scale", given), dtype=torch.float32, device=device)
 
 
-def _require_cpu(name: str, first: Tensor, *others: Tensor | None) -> None:
-    if not first.is_cpu:
-        raise ValueError(
-            f"`{name}` is on {first.device}, and only the CPU converts these formats; move it with `{name}.to('cpu')`"
-        )
+def _require_memory(name: str, first: Tensor, *others: Tensor | None) -> None:
+    if not (first.is_cpu or first.is_cuda):
+        raise ValueError(f"`{name}` is on {first.device}; expected the CPU or a CUDA device")
     if is_watched(first, *others):
         raise TypeError(f"`{name}` involves a tensor subclass or a dispatch mode; expected ordinary tensors")
 

@@ -13,7 +13,7 @@ class Launched(NamedTuple):
     """A kernel that ran on a GPU."""
 
     name: str
-    kind: str  # rows, wgrad, apply, sum_slots, repack or quantize
+    kind: str  # rows, wgrad, apply, sum_slots, repack, amax, quantize or dequantize
     key: str  # in the cache
     reduce: str | None  # slots or atomic, if it has a reduction
     workspace: int  # bytes of slots and copies, counted with the call's main kernel
@@ -40,7 +40,7 @@ def synchronize() -> None:
         _native.synchronize(device)
 
 
-def note(prepared: _native.Prepared) -> None:
+def note(prepared: _native.Prepared | _native.Conversion) -> None:
     for launches in list(_recorders.values()):
         for name, kind, key, reduce in prepared.kernels:
             is_main = kind in ("rows", "wgrad", "apply")

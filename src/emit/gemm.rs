@@ -53,7 +53,7 @@ pub fn holes(plan: &Plan, ring: &Ring) -> Value {
         "row_format": row_format,
         "widens_panels": widens_panels,
         "widens_rows": widens_rows,
-        "ahead": variant.stages_ahead(),
+        "ahead": ring.memory.ahead,
         "panel_scales": variant.panel_scales,
         "table_bytes": ring.memory.table_bytes,
         "shares_trays": plan.trays.team == 2,
@@ -66,7 +66,7 @@ fn wgmma_in_fp8(max_rows: u32, step: u32) -> Value {
         let more: Vec<_> = ((height - step) / 2..height / 2).map(|operand| format!("%{operand}")).collect();
         json!({ "height": height, "list": continued("LIST", height - step, &more) })
     });
-    let inputs = ["which", "panel", "rows"].into_iter().zip(max_rows / 2..);
+    let inputs = ["panel", "rows", "high"].into_iter().zip(max_rows / 2..);
     json!({ "heights": lists.collect::<Vec<_>>(), "accumulators": eights(max_rows), "operands": Value::from_iter(inputs) })
 }
 

@@ -1,7 +1,8 @@
 //! How each back end spends a block's shared memory.
 
 use super::tiling::Needs;
-use super::{Arch, Dock, KIB, PANEL, Registers, Variant};
+use super::{Arch, DEPTH, Dock, KIB, PANEL, Registers, Variant};
+use crate::quant::Format;
 use crate::schedule::{Backend, Stages};
 
 /// Hopper's tickets, and the most stages that its ring holds at once.
@@ -25,6 +26,8 @@ pub struct Memory {
     pub ring_bytes: u32,
     /// Of float32 scales, at the end of each stage.
     pub table_bytes: u32,
+    /// The stages whose codes are queued for widening.
+    pub ahead: u32,
     pub shared_bytes: u32,
     /// Blocks on one multiprocessor.
     pub resident: u32,
@@ -55,6 +58,18 @@ impl Demand<'_> {
         (4 * scales).next_multiple_of(KIB)
     }
 
+    /// The codes of one stage as they are queued: 16 bytes and a word for each of their scales, in whole rounds of threads.
+    fn queued(&self) -> u32 {
+        let bytes = |format: Format, lines: u32, threads: u32| {
+            let elements = 16 * format.parts().0.per_byte() as u32;
+            let scales = format.run().filter(|_| !format.is_promoted()).map_or(0, |run| elements.div_ceil(run as u32));
+            (lines * DEPTH / elements).next_multiple_of(threads) * (16 + 4 * scales)
+        };
+        let [of_panels, of_rows] = self.variant.formats.map(|format| format.filter(|_| self.variant.widens()));
+        of_panels.map_or(0, |format| self.panels * bytes(format, PANEL, 128))
+            + of_rows.map_or(0, |format| bytes(format, self.rows, 128 * self.panels))
+    }
+
     fn hoisted(&self) -> u32 {
         self.needs.hoisted.bytes(self.rows, self.needs.units * 64)
     }
@@ -64,7 +79,15 @@ impl Demand<'_> {
     fn hopper(&self, limit: u32) -> Result<Memory, String> {
         let (least, most) =
             if let Stages::Exactly(count) = self.stages { (count.max(3), count) } else { (3, MOST_STAGES) };
-        let (stage, buffers) = (self.stage(), 2 * self.dock.bytes() + self.needs.trays.bytes_for(2));
+        let ahead = if self.queued() <= 6 * KIB {
+            8
+        } else if self.queued() <= 10 * KIB {
+            4
+        } else {
+            2
+        };
+        let (stage, buffers) =
+            (self.stage(), 2 * self.dock.bytes() + self.needs.trays.bytes_for(2) + ahead * self.queued());
         let barriers = if Registers::of(self.variant).filler > 0 { 32 } else { 16 };
         let tables = 2 * self.hoisted() + TICKETS * (32 + 8) + MOST_STAGES * barriers + 8;
         let ring_bytes = limit.saturating_sub(buffers + tables) / KIB * KIB;
@@ -74,7 +97,14 @@ impl Demand<'_> {
                 "{least} stages x {stage} bytes + {buffers} of buffers + {tables} of tables = {sum}, and a block has {limit}"
             ));
         }
-        Ok(Memory { stages: most, ring_bytes, table_bytes: self.table_bytes(), shared_bytes: limit, resident: 1 })
+        Ok(Memory {
+            stages: most,
+            ring_bytes,
+            table_bytes: self.table_bytes(),
+            ahead,
+            shared_bytes: limit,
+            resident: 1,
+        })
     }
 
     /// The buffers take the ring's place once the product is done.
@@ -82,7 +112,7 @@ impl Demand<'_> {
         let (limit, stage) = (arch.shared_bytes(resident), self.stage());
         let buffers = self.panels * self.dock.buffers * self.dock.buffer_bytes();
         let tables = self.panels * self.hoisted() + 32 * 64 + 64; // a `Walk` for each lane, and two jobs
-        let tables = self.needs.trays.after(tables, self.panels);
+        let tables = self.needs.trays.after(tables + self.queued(), self.panels);
         let stages = match self.stages {
             Stages::Exactly(count) => count,
             Stages::Auto => (limit.saturating_sub(tables) / stage).clamp(2, 4),
@@ -94,6 +124,13 @@ impl Demand<'_> {
                  {shared_bytes}, and a block of {arch} has {limit}"
             ));
         }
-        Ok(Memory { stages, ring_bytes: stages * stage, table_bytes: self.table_bytes(), shared_bytes, resident })
+        Ok(Memory {
+            stages,
+            ring_bytes: stages * stage,
+            table_bytes: self.table_bytes(),
+            ahead: 1,
+            shared_bytes,
+            resident,
+        })
     }
 }

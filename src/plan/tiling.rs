@@ -151,7 +151,7 @@ fn stored(limit: u32, needs: &Needs, mut dock: Dock) -> Result<Tiling> {
 fn gemm(variant: &Variant, needs: &Needs, mut dock: Dock, tallest: u32) -> Result<Tiling> {
     let (lines, is_hopper) = (&variant.lines, variant.backend == Backend::Hopper);
     let (is_wgrad, is_fp8) = (variant.has_transposed_rows(), is_hopper && variant.promotes());
-    // The portable back end widens through registers, so a third stage would stay empty.
+    // The portable back end widens one stage while it multiplies another.
     let stages = if variant.widens() && !is_hopper { Stages::Exactly(2) } else { lines.stages.unwrap_or(Stages::Auto) };
     // So that any schedule goes with any format, a format that works at only one width has its way.
     let asked = match panels(lines)? {

@@ -141,7 +141,7 @@ impl Variant {
             None => 0,
             Some(Format::Fp8Tensor) => 1,
             Some(Format::Fp8Block128x128) if !has_paired_weights || pairs != Pairs::Halves => 1,
-            Some(Format::Fp8Block128x128) if checked.sizes.cols % (PANEL as usize / 2) == 0 => 2,
+            Some(Format::Fp8Block128x128) if checked.sizes.cols.is_multiple_of(PANEL as usize / 2) => 2,
             Some(_) => PANEL,
         };
         let mut variant = Self {
@@ -180,11 +180,6 @@ impl Variant {
     /// Whether threads turn the quantised operands into bf16. Only Hopper multiplies FP8 as it is.
     pub fn widens(&self) -> bool {
         self.is_narrow() && !(self.promotes() && self.backend == Backend::Hopper)
-    }
-
-    /// The stages whose codes fit in the registers of Hopper's wideners: four of one operand in 4 bits.
-    pub fn stages_ahead(&self) -> usize {
-        16 / self.formats.iter().flatten().map(|format| format.parts().0.bits()).sum::<usize>().max(1)
     }
 
     /// The length of one stage along the products.

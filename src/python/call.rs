@@ -53,6 +53,17 @@ pub(super) unsafe fn on_host<'a>(tensor: &Tensor<DevicePtr>) -> Tensor<&'a [u8]>
     })
 }
 
+pub(super) fn shapes_and_types(outputs: &[(String, Tensor<()>)]) -> Vec<(Vec<usize>, usize)> {
+    outputs.iter().map(|(_, output)| (output.shape.clone(), output.dtype as usize)).collect()
+}
+
+/// A kernel's name, kind, key and way to reduce.
+pub(super) type Named<'a> = (&'a str, &'a str, String, Option<&'a str>);
+
+pub(super) fn kernels_of(launch: &Launch) -> Vec<Named<'_>> {
+    launch.kernels().map(|k| (k.name.as_str(), k.kind, k.key.to_string(), k.reduce.map(|r| r.word()))).collect()
+}
+
 /// A checked call that waits for its outputs' memory.
 #[pyclass(frozen, module = "grouptile._native")]
 pub struct Prepared {
@@ -129,15 +140,12 @@ pub fn prepare(
     call.places = places.map(|places| places.into_iter().map(DevicePtr).collect());
     call.gather = gather.map(|(at, index, _)| Gather { side: SIDES[at], index: DevicePtr(index) });
 
-    let describe = |outputs: &[(String, Tensor<()>)]| {
-        outputs.iter().map(|(_, output)| (output.shape.clone(), output.dtype as usize)).collect()
-    };
     Ok(match device {
-        None => Prepared { outputs: describe(&call.outputs()?), workspace: 0, launch: None, call },
+        None => Prepared { outputs: shapes_and_types(&call.outputs()?), workspace: 0, launch: None, call },
         Some(ordinal) => {
             let launch = py.detach(|| Gpu::open(ordinal)?.prepare(&call))?;
             Prepared {
-                outputs: describe(launch.outputs()),
+                outputs: shapes_and_types(launch.outputs()),
                 workspace: launch.workspace_bytes(),
                 launch: Some(launch),
                 call,
@@ -148,11 +156,9 @@ pub fn prepare(
 
 #[pymethods]
 impl Prepared {
-    /// Each kernel's name, kind, key and way to reduce.
     #[getter]
-    fn kernels(&self) -> Vec<(&str, &str, String, Option<&str>)> {
-        let Some(launch) = &self.launch else { return Vec::new() };
-        launch.kernels().map(|k| (k.name.as_str(), k.kind, k.key.to_string(), k.reduce.map(|r| r.word()))).collect()
+    fn kernels(&self) -> Vec<Named<'_>> {
+        self.launch.as_ref().map(kernels_of).unwrap_or_default()
     }
 
     fn run(&self, py: Python, outputs: Vec<u64>, workspace: u64, stream: usize) -> Result<()> {

@@ -44,7 +44,7 @@ mod _native {
     #[pymodule_export]
     use super::program::{Program, Schedule};
     #[pymodule_export]
-    use super::quant::{dequantize, format_types, quantize, quantized_shape};
+    use super::quant::{Conversion, dequantize, format_types, quantize, quantized_shape};
     #[pymodule_export]
     use super::shortcut::Shortcut;
     #[pymodule_export]

@@ -7,7 +7,7 @@ use pyo3::types::PyByteArray;
 
 use super::call;
 use crate::error::refuse;
-use crate::gpu::DevicePtr;
+use crate::gpu::{DevicePtr, Gpu, Launch, Stream};
 use crate::quant::{self, Format, Quantized};
 use crate::{DType, Result, Tensor};
 
@@ -21,15 +21,19 @@ fn tensor((_, address, dtype, shape, strides): Held) -> Tensor<DevicePtr> {
     call::tensor((address, dtype, shape, strides))
 }
 
-/// # Safety
-/// The address must be 0, or that of host memory which outlives `'a`.
-unsafe fn on_host<'a>(name: &str, held: Held) -> Result<Tensor<&'a [u8]>> {
+fn allocated(name: &str, held: Held) -> Result<Tensor<DevicePtr>> {
     let tensor = tensor(held);
     if tensor.data == DevicePtr(0) && tensor.span() > 0 {
         refuse!(Argument, "`{name}` has no memory; expected a tensor whose storage is allocated");
     }
+    Ok(tensor)
+}
+
+/// # Safety
+/// The address must be 0, or that of host memory which outlives `'a`.
+unsafe fn on_host<'a>(name: &str, held: Held) -> Result<Tensor<&'a [u8]>> {
     // SAFETY: the caller vouches for the memory.
-    Ok(unsafe { call::on_host(&tensor) })
+    Ok(unsafe { call::on_host(&allocated(name, held)?) })
 }
 
 fn made(py: Python, tensor: Tensor) -> PyResult<Made> {
@@ -83,4 +87,55 @@ pub fn dequantize<'py>(
         Quantized::new(format.parse()?, on_host("values", values)?, on_host("scales", scales)?, tensor_scale)?
     };
     made(py, py.detach(|| quant::dequantize(&quantized, DType::ALL[dtype]))?)
+}
+
+/// A conversion on a GPU that waits for its outputs' memory.
+#[pyclass(frozen, module = "grouptile._native")]
+pub struct Conversion(Launch);
+
+#[pymethods]
+impl Conversion {
+    #[staticmethod]
+    fn quantize(py: Python, format: &str, x: Held, tensor_scale: Option<Held>, device: usize) -> Result<Self> {
+        let (x, given) = (allocated("x", x)?, tensor_scale.map(|scale| allocated("tensor_scale", scale)).transpose()?);
+        py.detach(|| Gpu::open(device)?.prepare_quantize(&x, format.parse()?, given.as_ref()).map(Self))
+    }
+
+    #[staticmethod]
+    fn dequantize(
+        py: Python,
+        format: &str,
+        values: Held,
+        scales: Held,
+        tensor_scale: Option<Held>,
+        dtype: usize,
+        device: usize,
+    ) -> Result<Self> {
+        let tensor_scale = tensor_scale.map(|scale| allocated("tensor_scale", scale)).transpose()?;
+        let quantized =
+            Quantized::new(format.parse()?, allocated("values", values)?, allocated("scales", scales)?, tensor_scale)?;
+        py.detach(|| Gpu::open(device)?.prepare_dequantize(&quantized, DType::ALL[dtype]).map(Self))
+    }
+
+    /// Each one's shape and type.
+    #[getter]
+    fn outputs(&self) -> Vec<(Vec<usize>, usize)> {
+        call::shapes_and_types(self.0.outputs())
+    }
+
+    #[getter]
+    fn workspace(&self) -> usize {
+        self.0.workspace_bytes()
+    }
+
+    #[getter]
+    fn kernels(&self) -> Vec<call::Named<'_>> {
+        call::kernels_of(&self.0)
+    }
+
+    fn run(&self, py: Python, outputs: Vec<u64>, workspace: u64, stream: usize) -> Result<()> {
+        let outputs: Vec<_> = outputs.into_iter().map(DevicePtr).collect();
+        // SAFETY: the memory is that of live tensors, which PyTorch's allocator reuses only in stream order.
+        py.detach(|| unsafe { self.0.run(&outputs, DevicePtr(workspace), Stream(stream)) })
+    }
 }

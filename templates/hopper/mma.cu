@@ -5,10 +5,9 @@ template <bool TRANSPOSED>
 struct Descriptor {
   static constexpr u64 ROW = TRANSPOSED ? ATOM * 2 : 128;          // bytes, and the width of the swizzle
   static constexpr u64 SLICE = (TRANSPOSED ? 16 * ROW : 32) / 16;  // from one instruction's depth to the next
-  static DEVICE u64 at(const char* shared) {
-    constexpr u64 BETWEEN_ATOMS = TRANSPOSED ? ATOM_BYTES / 16 : 1, BETWEEN_EIGHT_ROWS = 8 * ROW / 16, SWIZZLE = 128 / ROW;
-    return address(shared) % (1 << 18) / 16 | BETWEEN_ATOMS << 16 | BETWEEN_EIGHT_ROWS << 32 | SWIZZLE << 62;
-  }
+  static constexpr u64 BETWEEN_ATOMS = TRANSPOSED ? ATOM_BYTES / 16 : 1, BETWEEN_EIGHT_ROWS = 8 * ROW / 16, SWIZZLE = 128 / ROW;
+  static constexpr u64 FIXED = BETWEEN_ATOMS << 16 | BETWEEN_EIGHT_ROWS << 32 | SWIZZLE << 62;
+  static DEVICE u64 at(const char* shared) { return address(shared) % (1 << 18) / 16 | FIXED; }
 };
 using Panel = Descriptor<PANELS_TRANSPOSED>;
 using Rows = Descriptor<ROWS_TRANSPOSED>;

@@ -1,6 +1,7 @@
 // ---- The mainloop in FP8: the tensor cores keep too few bits for a long sum, so each stage's is promoted ----
 //
-// The registers hold the partial sums of only half a panel. While one consumer promotes, the other multiplies.
+// The registers hold the partial sums of only half a panel. While one consumer promotes, the other multiplies. Neither
+// has time to spare between its products, so each height has a loop without branches.
 
 using Partial = float[MAX_ROWS / 2];
 
@@ -11,39 +12,38 @@ using Partial = float[MAX_ROWS / 2];
 #define LIST_{{height}} {{list}}
 {{/each}}
 
-#define WGMMA(height, keep) "wgmma.mma_async.sync.aligned.m64n" #height "k32.f32.e4m3.e4m3 {" LIST_##height "}, panel, rows, " #keep ", 1, 1;"
-#define NEXT(height) "add.s64 panel, panel, 2; add.s64 rows, rows, 2;" WGMMA(height, 1)
-#define CASE(label, slices) #label ": wgmma.fence.sync.aligned;" slices "wgmma.commit_group.sync.aligned; bra.uni DONE;"
+#define SLICE(height, slice) \
+  "add.u32 low, %{{operands.panel}}, 2 * " #slice "; mov.b64 panel, {low, %{{operands.high}} };" \
+  "add.u32 low, %{{operands.rows}}, 2 * " #slice "; mov.b64 rows, {low, %{{operands.high}} };" \
+  "wgmma.mma_async.sync.aligned.m64n" #height "k32.f32.e4m3.e4m3 {" LIST_##height "}, panel, rows, " #slice " > 0, 1, 1;"
+#define HALF(height) \
+  asm volatile("{ .reg .b32 low; .reg .b64 panel, rows; wgmma.fence.sync.aligned;" \
+               SLICE(height, 0) SLICE(height, 1) SLICE(height, 2) SLICE(height, 3) "wgmma.commit_group.sync.aligned; }" \
+               : PARTIALS : "r"(panel), "r"(rows), "n"(u32(Rows::FIXED >> 32)) : "memory")
 
-// Starts the products of half a panel. Each height is a case of its own, as its shape is part of the instruction.
-DEVICE void multiply_half(Partial& partial, u32 which, u64 panel, u64 rows) {
-  asm volatile("{ .reg .b64 panel, rows; mov.b64 panel, %{{operands.panel}}; mov.b64 rows, %{{operands.rows}};"
-               "CASES: .branchtargets NOTHING{{#each heights}}, ROWS_{{height}}{{/each}};"
-               "brx.idx.uni %{{operands.which}}, CASES;"
+// Starts the products of half a panel, from the low words of the two descriptors.
+template <u32 HEIGHT> DEVICE void multiply_half(Partial& partial, u32 panel, u32 rows) {
 {{#each heights}}
-               CASE(ROWS_{{height}}, WGMMA({{height}}, 0) NEXT({{height}}) NEXT({{height}}) NEXT({{height}}))
+  if constexpr (HEIGHT == {{height}}) HALF({{height}});
 {{/each}}
-               CASE(NOTHING, "")
-               "DONE: }"
-               : PARTIALS : "r"(which), "l"(panel), "l"(rows) : "memory");
 }
 DEVICE void await_half(Partial& partial) { asm volatile("wgmma.wait_group.sync.aligned 0;" : PARTIALS :: "memory"); }
 
-DEVICE void multiply(Accumulators& acc, const Problem& p, const Ticket& t, u32 consumer, u32 halves) {
-  constexpr u32 FRAGMENTS = MAX_ROWS / FRAGMENT_ROWS;
-  const u32 steps = t.steps(p), bytes = stage_bytes(t.height()), which = t.height() / STEP;
+template <u32 HEIGHT = MAX_ROWS>
+DEVICE void multiply_stages(Accumulators& acc, const Problem& p, const Ticket& t, u32 consumer) {
+  if constexpr (HEIGHT > STEP)
+    if (t.height() < HEIGHT) return multiply_stages<HEIGHT - STEP>(acc, p, t, consumer);
+
+  constexpr u32 FRAGMENTS = HEIGHT / FRAGMENT_ROWS, BYTES = stage_bytes(HEIGHT);
+  const u32 end = t.stage + t.steps(p);
+  u32 stage = t.stage, head = t.head + BYTES > RING_BYTES ? 0 : t.head;
   Partial partial = {};
-#pragma unroll
-  for (u32 i = 0; i < MAX_ROWS; ++i) acc[i % 2][i / 2] = 0.0f;
-  __builtin_assume(steps > 0);
+  wait(SHARED.full[stage % STAGES], stage / STAGES);
 #pragma unroll 1
-  for (u32 stage = t.stage, head = t.head; stage != t.stage + steps; ++stage, head += bytes) {
-    if (head + bytes > RING_BYTES) head = 0;
-    const u64 panel = Panel::at(SHARED.ring + head + consumer % PANELS * PANEL_BYTES);
-    const u64 rows = Rows::at(SHARED.ring + head + PANELS * PANEL_BYTES);
-    const u32 table = address(SHARED.ring + head + bytes - TABLE_BYTES);
-    wait(SHARED.full[stage % STAGES], stage / STAGES);
-    multiply_half(partial, halves > 0 ? which : 0, panel, rows);
+  do {
+    const u32 panel = Panel::at(SHARED.ring + head + consumer % PANELS * PANEL_BYTES), rows = Rows::at(SHARED.ring + head + PANELS * PANEL_BYTES);
+    const u32 table = address(SHARED.ring + head + BYTES - TABLE_BYTES);
+    multiply_half<HEIGHT>(partial, panel, rows);
     const ColumnScales of_cols(table, consumer % PANELS, threadIdx.x / 32 % 4);
     RowScales of_rows[FRAGMENTS];
 #pragma unroll
@@ -51,12 +51,20 @@ DEVICE void multiply(Accumulators& acc, const Problem& p, const Ticket& t, u32 c
     await_half(partial);
 #pragma unroll
     for (u32 at = 0; at < FRAGMENTS; ++at) promote(acc[0] + 8 * at, partial + 8 * at, of_cols.of[0], of_rows[at]);
-    multiply_half(partial, halves > 1 ? which : 0, panel + PANEL_BYTES / 2 / 16, rows);
+    multiply_half<HEIGHT>(partial, panel + PANEL_BYTES / 2 / 16, rows);
+    head = head + 2 * BYTES > RING_BYTES ? 0 : head + BYTES;
+    if (++stage != end) wait(SHARED.full[stage % STAGES], stage / STAGES);
     await_half(partial);
-    __syncwarp();  // every lane has its scales
-    release(p, stage);
+    release(p, stage - 1);
 #pragma unroll
     for (u32 at = 0; at < FRAGMENTS; ++at) promote(acc[1] + 8 * at, partial + 8 * at, of_cols.of[1], of_rows[at]);
-  }
+  } while (stage != end);
+}
+
+// A half without columns is multiplied like any other, from whatever lies in its place.
+DEVICE void multiply(Accumulators& acc, const Problem& p, const Ticket& t, u32 consumer, u32) {
+#pragma unroll
+  for (u32 i = 0; i < MAX_ROWS; ++i) acc[i % 2][i / 2] = 0.0f;
+  multiply_stages(acc, p, t, consumer);
   give_turn(consumer ^ 1);
 }

@@ -29,8 +29,6 @@ DEVICE void copy_async_if(bool wanted, u32 to, const char* from, bool zeros) {
   asm volatile("{ .reg .pred p, q; setp.ne.b32 p, %2, 0; setp.ne.b32 q, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, q; }"
                ::"r"(to), "l"(from), "r"(u32(wanted)), "r"(u32(zeros)) : "memory");
 }
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int PENDING> DEVICE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
 // A warpgroup moves one box of 16 lines. It reads zeros and drops writes from row `end` on.
 struct Coordinates { u32 col, plane, row, end; };

@@ -5,6 +5,9 @@ struct Shared {
     char ring[STAGES * STAGE_BYTES];
     Staging staging[PANELS];  // once the product is done
   };
+{{#if (eq widens true)}}
+  Wideners::Queue queue;
+{{/if}}
   Hoisted hoisted[PANELS];
   Walk walks[32];  // the scheduling warp's state, a lane each, kept out of everyone's registers
   Job jobs[2];     // the current one and the next
@@ -38,7 +41,7 @@ void {{entry}}(const __grid_constant__ Arguments arguments, const __grid_constan
     const Stopwatch watch(arguments, own_part(job.tile), depth_of(p, job));
     Accumulators acc;
     watch.mark(arguments, BEGAN);
-    multiply(acc, operands, p, job, address(SHARED.ring), warp % 4, [&] {
+    multiply(acc, operands, p, job, address(SHARED.ring), {{#if (eq widens true)}}SHARED.queue, {{/if}}warp % 4, [&] {
       if (warp == 0) post(arguments, p, next_index(p, SHARED.index, SHARED.walks[0].total, gridDim.x), SHARED.jobs[turn ^ 1]);
       if (HOISTS && warp % 4 == 1) hoist(arguments, p, own_part(job.tile), SHARED.hoisted[own_panel()]);
     });

@@ -29,38 +29,35 @@ DEVICE void multiply_stage(Accumulators& acc, const Cursor& cursor, u32 table, u
   }
 }
 
-// `meanwhile` runs first, while the registers are free.
+// `meanwhile` runs while the first stage is on its way.
 template <class Meanwhile>
-DEVICE void multiply(Accumulators& acc, const Operands& operands, const Problem& p, const Job& job, u32 ring, u32 warp, Meanwhile meanwhile) {
+DEVICE void multiply(Accumulators& acc, const Operands& operands, const Problem& p, const Job& job, u32 ring, Wideners::Queue& queue,
+                     u32 warp, Meanwhile meanwhile) {
   const Tile part = own_part(job.tile);
-  const u32 steps = ceil_div(depth_of(p, job), DEPTH), length = WGRAD ? steps * DEPTH : p.k, matrix = first_matrix(part, job.start);
-  const Widener<PanelFormat, true, 128> panel{operands.quantized[0], p, part, matrix, length};
-  const Widener<RowFormat, false, 128 * PANELS> rows{operands.quantized[1], p, part, matrix, length};
-  decltype(panel)::Held of_panel;
-  decltype(rows)::Held of_rows;
+  const u32 steps = ceil_div(depth_of(p, job), DEPTH);
+  const Wideners wideners(operands.quantized, p, part, job.start, steps, queue);
   Loader loader(operands, p, job, ring, 0, p.k);
   auto fetch = [&](u32 step, u32 stage) {
-    panel.fetch(step, of_panel), rows.fetch(step, of_rows);
+    wideners.fetch(step);
 #pragma unroll
     for (u32 box = 0; box < Loader::boxes(MAX_ROWS); ++box)
       if (!(box < Loader::PANEL_BOXES ? WIDENS_PANELS : WIDENS_ROWS)) loader.load_box(FRAYED, stage, box);
 {{#if (eq promotes true)}}
-    const Tables tables{operands.quantized[0].scales, operands.quantized[1].scales, p, job.tile, matrix};
+    const Tables tables{operands.quantized[0].scales, operands.quantized[1].scales, p, job.tile, first_matrix(part, job.start)};
     if (threadIdx.x < 32) tables.fill(ring + stage + STAGE_BYTES - TABLE_BYTES, step * DEPTH / 128);
 {{/if}}
     loader.end_stage();
   };
+  if (steps) fetch(0, 0);
   meanwhile();
 #pragma unroll
   for (u32 i = 0; i < MAX_ROWS; ++i) acc[i % 2][i / 2] = 0.0f;
-  if (steps) fetch(0, 0);
 
   Cursor cursor(ring, warp);
 #pragma unroll 1
   for (u32 step = 0; step < steps; ++step, cursor.advance()) {
     const u32 stage = ring + cursor.stage;
-    panel.store(of_panel, stage + own_panel() * PANEL_BYTES, 128), rows.store(of_rows, stage + PANELS * PANEL_BYTES, part.rows);
-    wait_for_copies<0>(), __syncthreads();
+    wait_for_copies<0>(), wideners.widen(step, stage, part.rows), __syncthreads();
     if (step + 1 < steps) fetch(step + 1, cursor.vacant());
     multiply_stage(acc, cursor, stage + STAGE_BYTES - TABLE_BYTES, warp, part.rows);
   }

@@ -260,12 +260,11 @@ def test_the_holder_moves_and_copies(format, device):
         assert_same_bits(gt.dequantize(other), gt.dequantize(quantized))
 
 
-@pytest.mark.parametrize("elsewhere", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_other_devices_are_told_to_move(elsewhere):
-    with pytest.raises(ValueError, match=rf"`x` is on {elsewhere}.*move it with `x.to\('cpu'\)`"):
-        gt.quantize(X.to(elsewhere), "mxfp8")
-    with pytest.raises(ValueError, match=rf"`quantized` is on {elsewhere}.*move it"):
-        gt.dequantize(gt.quantize(X, "nvfp4").to(elsewhere))
+def test_tensors_without_memory_are_refused():
+    with pytest.raises(ValueError, match="`x` is on meta; expected the CPU or a CUDA device"):
+        gt.quantize(torch.ones(4, 64, device="meta"), "mxfp4")
+    with pytest.raises(ValueError, match="`quantized` is on meta; expected the CPU or a CUDA device"):
+        gt.dequantize(gt.quantize(torch.ones(4, 64), "mxfp4").to("meta"))
 
 
 def zeros(*shape, dtype=torch.uint8):
