@@ -8,6 +8,7 @@ use rayon::prelude::*;
 use super::arguments::{Contiguous, Shared, Step};
 use super::{console, job};
 use crate::call::{Checked, Gather};
+use crate::emit::{Direction, Quantizer};
 use crate::error::{hint, refuse};
 use crate::gpu::DevicePtr;
 use crate::jit::{self, Cache, Compiled, Origin};
@@ -32,6 +33,7 @@ pub fn compile(shared: &Shared, choices: &Step) -> Result<()> {
             }
         }
     }
+    kernels.extend(trainer.quantizers()?.into_iter().map(|quantizer| (quantizer.kind().to_owned(), quantizer.emit())));
     kernels.extend([("sum_slots".to_owned(), emit::sum_slots()), ("repack".to_owned(), emit::repack())]);
     let mut seen = HashSet::new();
     kernels.retain(|(_, cuda)| seen.insert(cuda.clone()));
@@ -196,6 +198,30 @@ impl<'a> Trainer<'a> {
         let can = side.can_be_gathered(self.options.arch, &Checked::new(&call)?.lines)?;
         call.gather = Some(Gather { side, index: DevicePtr(0) });
         Ok(can.then_some(call))
+    }
+
+    /// The kernels that quantise activations, weights in either type, and an `h` that fc1 could not.
+    fn quantizers(&self) -> Result<Vec<Quantizer>> {
+        use Direction::{Across, Along, Grouped};
+        let line = self
+            .options
+            .schedule
+            .as_ref()
+            .map_or(self.activation.schedule(), |schedule| schedule)
+            .lines(Kernel::Fc1)
+            .backend;
+        let (ours, usual) = (self.options.arch.backend(line)?, self.options.arch.backend(None)?);
+        let mut passes = Vec::from_iter(self.hidden_format().map(|format| (ours, format, DType::F32, Along)));
+        if let Some(precision) = self.options.precision {
+            passes.extend([Along, Grouped].map(|direction| (ours, precision.activations(), self.dtype, direction)));
+            for dtype in [self.dtype, DType::F32] {
+                passes.extend([Along, Across].map(|direction| (usual, precision.weights(), dtype, direction)));
+            }
+        }
+        let both = passes.into_iter().flat_map(|(backend, format, dtype, direction)| {
+            [true, false].map(|measures| Quantizer { backend, format, dtype, direction, measures })
+        });
+        Ok(both.filter(|quantizer| !quantizer.measures || quantizer.format.is_measured()).collect())
     }
 
     /// The format in which fc1 hands its first output to fc2: the activation's own, or else the precision's. NVFP4's
