@@ -18,10 +18,12 @@ epilogue ripple(acc[row, 2*col], depth[group]) {
 SMOOTHING = 20  # steps that a plotted or printed loss is the mean of
 
 
-def train(act: gt.Epilogue, learnable: dict[str, float], steps: int, device: torch.device) -> list[float]:
+def train(
+    act: gt.Epilogue, learnable: dict[str, float], steps: int, device: torch.device, precision: str | None
+) -> list[float]:
     """Every activation starts from the same weights and sees the same batches."""
     torch.manual_seed(0)
-    model = Model(lambda: gt.nn.Experts(EXPERTS, WIDTH, FFN, act, learnable=learnable)).to(device)
+    model = Model(lambda: gt.nn.Experts(EXPERTS, WIDTH, FFN, act, learnable=learnable, precision=precision)).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
     losses = []
     for batch in islice(batches(16, device), steps):
@@ -53,15 +55,17 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--plot", default="loss.png", metavar="FILE")
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--precision", choices=["fp8_block", "mxfp8", "mxfp4", "nvfp4"], help="of the experts' GEMMs")
     options = parser.parse_args()
     if options.steps < SMOOTHING:
         parser.error(f"--steps must be at least {SMOOTHING}")
 
     print(ripple.grad())
-    print(f"training on {'the GPU in bf16' if options.device.type == 'cuda' else 'the CPU in float32'}")
+    where = "the GPU in bf16" if options.device.type == "cuda" else "the CPU in float32"
+    print(f"training on {where}" + (f", with the experts in {options.precision}" if options.precision else ""))
     curves = {
-        "swiglu": train(gt.swiglu, {}, options.steps, options.device),
-        "ripple": train(ripple, {"depth": 0.5}, options.steps, options.device),
+        "swiglu": train(gt.swiglu, {}, options.steps, options.device, options.precision),
+        "ripple": train(ripple, {"depth": 0.5}, options.steps, options.device, options.precision),
     }
     plot(curves, options.plot)
     print(f"wrote {options.plot}")

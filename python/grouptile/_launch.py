@@ -301,4 +301,6 @@ def _is_gathered(operands: Mapping[str, Any], settings: Settings, kernel: str, a
     """The pass that quantises rows gathers them too, but a kernel that widens its weights cannot."""
     if settings.precision is not None:
         return True
-    return type(operands.get("w")) not in (Quantized, Transposed) and _native.gathers(settings.schedule, kernel, at, ordinal)
+    return type(operands.get("w")) not in (Quantized, Transposed) and _native.gathers(
+        settings.schedule, kernel, at, ordinal
+    )

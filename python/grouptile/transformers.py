@@ -13,8 +13,9 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 import grouptile as gt
 
 from ._epilogue import Bound, Epilogue, Value, bound
+from ._launch import Settings
 
-__all__ = ["Activation", "experts_forward", "set_activation"]
+__all__ = ["Activation", "experts_forward", "set_activation", "set_precision"]
 
 # No flag says what an activation or a gate computes, so each is known by its full name. A subclass is not.
 _DEFAULT_GATE = "transformers.integrations.moe._default_apply_gate"
@@ -51,6 +52,7 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
         bias1=getattr(module, f"{first}_bias") if module.has_bias else None,
         bias2=module.down_proj_bias if module.has_bias else None,
         pairs="interleave:1" if module.has_gate and not module.is_concatenated else "halves",
+        precision=getattr(module, "_grouptile_precision", None),
     )
     return y
 
@@ -117,15 +119,29 @@ def set_activation(
     act = bound(Epilogue.load(act) if isinstance(act, (str, os.PathLike)) else act)
     if len(act.epilogue.outputs) > 1:
         raise ValueError(f"`{act.epilogue.name}` has several outputs, and transformers has a place for one")
-    layers = [module for module in model.modules() if hasattr(module, "has_gate") and hasattr(module, "_apply_gate")]
-    if not layers:
-        raise ValueError(f"`{type(model).__name__}` has no experts behind transformers' experts interface")
+    layers = _experts_of(model)
     activations = [_fitted(act, learnable or {}, layer) for layer in layers]
     model.set_experts_implementation("grouptile")
     for layer, activation in zip(layers, activations):
         layer.act_fn = activation
         layer._apply_gate = activation.forward  # or another implementation would run gpt-oss's old gate unnoticed
     return [parameter for activation in activations for parameter in activation.parameters()]
+
+
+def set_precision(model: Any, precision: str | None) -> None:
+    """Runs all of a model's routed experts in a `precision` of `moe`'s, or in none, and selects grouptile."""
+    Settings.of(gt.swiglu, "halves", None, None, precision)  # refuses an unknown one
+    layers = _experts_of(model)
+    model.set_experts_implementation("grouptile")
+    for layer in layers:
+        layer._grouptile_precision = precision
+
+
+def _experts_of(model: Any) -> list[Any]:
+    layers = [module for module in model.modules() if hasattr(module, "has_gate") and hasattr(module, "_apply_gate")]
+    if not layers:
+        raise ValueError(f"`{type(model).__name__}` has no experts behind transformers' experts interface")
+    return layers
 
 
 def _fitted(act: Bound, learnable: Mapping[str, Value], layer: Any) -> Activation:

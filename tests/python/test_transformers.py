@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import grouptile as gt
-from grouptile.transformers import experts_forward, set_activation
+from grouptile.transformers import experts_forward, set_activation, set_precision
 
 EXPERTS, HIDDEN, FFN, VOCABULARY = 8, 64, 48, 96
 LAYERS = {"num_hidden_layers": 2, "intermediate_size": FFN}
@@ -93,6 +93,21 @@ def assert_same(ours, theirs):
 )
 def test_float32_gives_the_logits_and_gradients_of_eager_experts(family, changes):
     assert_same(step(build(family, "grouptile", **changes)), step(build(family, "eager", **changes)))
+
+
+def test_a_precision_reaches_every_layer_and_can_be_taken_back():
+    model = build("gpt_oss", "eager")
+    with pytest.raises(ValueError, match="unknown precision `fp8`"):
+        set_precision(model, "fp8")
+    set_precision(model, "mxfp8")
+    routed = torch.randn(5, HIDDEN), torch.arange(10).view(5, 2) % EXPERTS, torch.rand(5, 2)
+    for experts in experts_of(model):
+        weights, act = (experts.gate_up_proj.mT, experts.down_proj.mT), gt.clamped_swiglu(alpha=1.3, limit=1.5)
+        options = {"bias1": experts.gate_up_proj_bias, "bias2": experts.down_proj_bias, "pairs": "interleave:1"}
+        expected = gt.moe(routed[0], *weights, *routed[1:], act, **options, precision="mxfp8")
+        assert torch.equal(experts(*routed), expected)
+    set_precision(model, None)
+    assert_same(step(model), step(build("gpt_oss", "eager")))
 
 
 class Routing(TorchFunctionMode):

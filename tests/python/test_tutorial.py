@@ -4,6 +4,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+import torch
 from activations import EXAMPLES
 
 # The entropy of the text's bytes is about 3.3 nats: a model that ignores what came before can do no better.
@@ -28,3 +30,12 @@ def test_both_models_learn_and_the_page_shows_the_real_backward(device, tmp_path
     forward, backward = re.findall(r"^epilogue .*?^}", page, re.MULTILINE | re.DOTALL)
     assert forward in script.read_text()
     assert done.stdout.startswith(backward)
+
+
+@pytest.mark.gpu
+def test_block_fp8_ends_within_a_hundredth_of_the_bf16_loss(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    from tutorial import ripple, train
+
+    bf16, fp8 = (train(ripple, {"depth": 0.5}, 300, torch.device("cuda"), each)[-1] for each in (None, "fp8_block"))
+    assert 0 < abs(fp8 - bf16) < 0.01 * bf16
