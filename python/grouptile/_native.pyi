@@ -74,6 +74,7 @@ class Conversion:
     def kernels(self) -> list[tuple[str, str, str, str | None]]: ...
     def run(self, outputs: Sequence[int], workspace: int, stream: int) -> None: ...
 
+@final
 class Shortcut:
     def __new__(
         cls, classes: Sequence[type], dtypes: Sequence[torch.dtype], current_stream: Callable[[int], int] | None

@@ -75,8 +75,6 @@ def test_100_runs_with_atomics_do_not(formula):
 @each_activation
 def test_the_bits_of_a_step_do_not_depend_on_the_schedule(formula, precision, schedule):
     problem = Mlp(formula, "cuda", **LARGE, precision=precision)
-    if precision is not None:  # scales and widened operands take shared memory too
-        schedule = schedule.replace("stages 8", "stages 3")
     assert_same_bits(problem.run(schedule=schedule), problem.run())
 
 
