@@ -29,7 +29,7 @@ def halves(name):
 
 
 def test_every_example_has_a_formula():
-    assert {path.stem for path in EXAMPLES.glob("*.gt")} - set(ACTIVATIONS) == {"dsrelu"}
+    assert {path.stem for path in EXAMPLES.glob("*.gt")} - set(ACTIVATIONS) == {"dsrelu", "swiglu_fp8"}
 
 
 @each_activation

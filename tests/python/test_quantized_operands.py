@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from activations import EXAMPLES
 from layers import assert_identical
 from oracle import wide
 from test_precision import mlp, modelled
@@ -53,6 +54,14 @@ def test_an_output_with_a_format_is_the_quantised_float32_output(format):
         with torch.no_grad():
             assert_same_parts(call(act), expected)
             assert not call(act).requires_grad
+
+
+def test_the_example_writes_what_a_step_in_block_fp8_does():
+    problem = mlp("cpu")
+    (x, w1, _), prob = leaves_of(problem), problem.tensors["prob"]
+    act = gt.Epilogue.load(EXAMPLES / "swiglu_fp8.gt")
+    got = gt.grouped_linear(x, w1, problem.offs, act(prob=prob), precision="fp8_block")
+    assert_same_parts(got, gt.Step(problem.offs, gt.swiglu(prob=prob), precision="fp8_block").fc1(x, w1)[0])
 
 
 def test_the_gradient_goes_straight_through_to_the_next_gemm(device):
