@@ -104,6 +104,8 @@ constexpr u32 SHARED_BYTES = {{shared_bytes}};  // but for any trays, which foll
 {{> mainloop}}
 {{else if (eq hopper false)}}
 {{> widening}}
+{{else if (eq upright true)}}
+{{> upright}}
 {{else if (eq promotes true)}}
 {{> promoting}}
 {{else}}

@@ -48,7 +48,7 @@ fn registry(backend: &[(&str, &str)]) -> Handlebars<'static> {
 }
 
 static HOPPER: LazyLock<Handlebars> = LazyLock::new(|| {
-    registry(&templates! { "hopper/": ptx dock ring loader gather wideners mma mainloop promoting roles stored; })
+    registry(&templates! { "hopper/": ptx dock ring loader gather wideners mma mainloop promoting upright roles stored; })
 });
 static PORTABLE: LazyLock<Handlebars> =
     LazyLock::new(|| registry(&templates! { "portable/": ptx dock loader mma mainloop widening roles stored; }));
@@ -76,6 +76,7 @@ pub fn kernel(plan: &Plan) -> String {
         "gathers": variant.gathers.is_some(),
         "narrow": variant.is_narrow(),
         "promotes": variant.promotes(),
+        "upright": variant.is_upright(),
         "widens": variant.widens(),
         "max_rows": plan.walk.max_rows,
         "product_halves": halves,
@@ -88,6 +89,7 @@ pub fn kernel(plan: &Plan) -> String {
         "parcel": dock.parcel,
         "unit_bytes": dock.unit_bytes(),
         "fetched_bytes": dock.fetched_bytes(),
+        "ferry_fences": variant.promotes() || plan.trays.bytes > 0,
         "unrolled": dock.unrolled,
     });
     let formats = variant.formats.into_iter().flatten().chain(plan.trays.trays.iter().map(|tray| tray.format));

@@ -48,7 +48,7 @@ impl Demand<'_> {
     }
 
     pub fn stage(&self) -> u32 {
-        let rows = if self.variant.has_transposed_rows() { self.rows.next_multiple_of(64) } else { self.rows };
+        let rows = if self.variant.has_transposed_rows() || self.variant.is_upright() { self.rows.next_multiple_of(64) } else { self.rows };
         128 * (self.panels * PANEL + rows) + self.table_bytes()
     }
 

@@ -101,7 +101,7 @@ pub fn choose(
     let registers = partials.chain(staged).sum::<u32>() + tables as u32 + temporaries;
     let (cost, is_hopper) = (8 * units * hoisted.element_cost, variant.backend == Backend::Hopper);
     let is_light = totals.is_empty() && trays.bytes == 0 && cost <= LIGHT_COST && registers <= 28;
-    let unrolled = is_light && variant.form != Form::Stored && (!is_hopper || cost <= TRIVIAL_COST);
+    let unrolled = is_light && variant.form != Form::Stored && !variant.is_upright() && (!is_hopper || cost <= TRIVIAL_COST);
 
     let mut dock = Dock { streams, buffers: 0, parcel: units, unrolled };
     if dock.buffer_bytes() > 8 * KIB {
@@ -154,8 +154,9 @@ fn gemm(variant: &Variant, needs: &Needs, mut dock: Dock, tallest: u32) -> Resul
     // The portable back end widens one stage while it multiplies another.
     let stages = if variant.widens() && !is_hopper { Stages::Exactly(2) } else { lines.stages.unwrap_or(Stages::Auto) };
     // So that any schedule goes with any format, a format that works at only one width has its way.
-    let asked = match panels(lines)? {
-        _ if needs.trays.team == 2 => Some(2),
+    let panels_asked = panels(lines)?;
+    let asked = match panels_asked {
+        _ if needs.trays.team == 2 || variant.is_upright() => Some(2),
         _ if is_hopper && variant.widens() => Some(1),
         asked => asked,
     };
@@ -167,9 +168,9 @@ fn gemm(variant: &Variant, needs: &Needs, mut dock: Dock, tallest: u32) -> Resul
     let mut panels = asked.unwrap_or(if is_cramped || serves_two || is_fp8 { 2 } else { 1 });
     // A taller tile would spill this epilogue's registers.
     let tallest = match (is_hopper, variant.arch) {
-        (true, _) if is_fp8 => {
-            tallest.min(if variant.lines.tile.is_some() { 128 } else { TALLEST_FP8 }) / needs.grain * needs.grain
-        }
+        // Its accumulators are as many at any height.
+        (true, _) if variant.is_upright() => 128,
+        (true, _) if is_fp8 => tallest.min(TALLEST_FP8) / needs.grain * needs.grain,
         (true, _) if variant.widens() => {
             (tallest - SUBTILE).clamp(64, if variant.formats[1].is_some() { 128 } else { TALLEST })
         }
@@ -197,7 +198,7 @@ fn gemm(variant: &Variant, needs: &Needs, mut dock: Dock, tallest: u32) -> Resul
             Ok(memory) => break memory,
             Err(_) if lines.buffers.is_none() && dock.buffers > 2 => dock.buffers -= 1,
             Err(_) if asked.is_none() && panels > 1 => panels = 1,
-            Err(_) if (lines.tile.is_none() || needs.trays.team == 2) && rows > SUBTILE => rows -= SUBTILE,
+            Err(_) if (lines.tile.is_none() || asked != panels_asked) && rows > SUBTILE => rows -= SUBTILE,
             Err(sum) if lines.tile.is_none() && lines.stages.is_none() && lines.buffers.is_none() => refuse!(
                 Plan,
                 "the epilogue has too many tensors for shared memory, even with the smallest tile: {sum}; split it in two{}",
@@ -217,7 +218,8 @@ fn gemm(variant: &Variant, needs: &Needs, mut dock: Dock, tallest: u32) -> Resul
     let ring = Ring { panels, step, stages, memory, claim: lines.claim.unwrap_or(Claim::Dynamic), heights };
     let walk = Walk {
         max_rows: rows,
-        grain: step.max(needs.grain),
+        // An upright tile takes as long as its 64s of rows.
+        grain: if variant.is_upright() && rows == 128 { step.max(64) } else { step.max(needs.grain) },
         order: lines
             .order
             .clone()

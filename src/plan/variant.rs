@@ -177,6 +177,11 @@ impl Variant {
         self.panel_scales > 0
     }
 
+    /// Whether the rows lie on the MMA's M axis, which in FP8 is faster unless each column has a scale of its own.
+    pub fn is_upright(&self) -> bool {
+        self.backend == Backend::Hopper && (1..PANEL).contains(&self.panel_scales)
+    }
+
     /// Whether threads turn the quantised operands into bf16. Only Hopper multiplies FP8 as it is.
     pub fn widens(&self) -> bool {
         self.is_narrow() && !(self.promotes() && self.backend == Backend::Hopper)

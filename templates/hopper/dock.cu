@@ -3,6 +3,8 @@
 // The ferry brings a parcel's inputs and ships its outputs, so consumers never wait for global memory, nor for each other.
 
 constexpr u32 FETCHED_BYTES = {{fetched_bytes}};  // of one unit
+// The fence before a store waits for all of the warp's own stores, so it is left to the ferry where consumers have no time.
+constexpr bool FERRY_FENCES = {{ferry_fences}};
 
 struct Dock {
   Barrier ready[BUFFERS], done[BUFFERS];  // for the consumer, and for the ferry
@@ -38,7 +40,8 @@ struct Berth {
   }
   DEVICE void open_parcel() { wait(dock.ready[turn.buffer], turn.round); }
   DEVICE void close_parcel() {
-    show_to_copy_engine(), __syncwarp();
+    if (!FERRY_FENCES) show_to_copy_engine();
+    __syncwarp();
     if (lane_id() == 0) arrive(dock.done[turn.buffer]);
     turn.advance();
   }
@@ -60,6 +63,7 @@ struct Berth {
       wait(dock.done[turn.buffer], turn.round);
       __syncwarp();  // no lane may still be waiting for this round when the buffer's next one begins
       if (elect()) {
+        if (FERRY_FENCES) show_to_copy_engine();
         for_units(p, tile, index, [&](u32 unit, Spot spot) { Epilogue::ship(arguments, buffer_of(staging, turn.buffer, unit), spot); });
         commit_stores(), wait_for_stores();
         if (index + BUFFERS < count) offer(index + BUFFERS, turn.buffer);

@@ -3,12 +3,14 @@
 constexpr u32 STAGES = {{stages}};    // the most that the ring holds at once
 constexpr u32 RING_BYTES = {{ring_bytes}};
 constexpr u32 TICKETS = {{tickets}};  // more than the scheduler can run ahead, so none is overwritten unread
+constexpr bool UPRIGHT = {{upright}};  // the rows lie on M after all
 constexpr u32 TURNS = 2 / PANELS;  // a consumer takes one ticket in so many: with two panels, both work on every tile
 
 // A stage is only as long as its tile needs, so short tiles get a deeper pipeline. One that would cross the ring's end
-// starts at 0 instead; all roles follow that rule. Transposed rows come in blocks of 64.
+// starts at 0 instead; all roles follow that rule. Transposed rows come in blocks of 64, and an
+// upright product reads such blocks.
 DEVICE constexpr u32 row_bytes(u32 height) { return (ROWS_TRANSPOSED ? ceil_div(height, 64) * 64 : height) * 128; }
-DEVICE constexpr u32 stage_bytes(u32 height) { return PANELS * PANEL_BYTES + row_bytes(height) + TABLE_BYTES; }
+DEVICE constexpr u32 stage_bytes(u32 height) { return PANELS * PANEL_BYTES + row_bytes(UPRIGHT ? ceil_div(height, 64) * 64 : height) + TABLE_BYTES; }
 
 struct alignas(16) Ticket {
   Tile tile;         // with no rows, no work is left
@@ -41,9 +43,9 @@ DEVICE void for_stages(const Problem& p, const Ticket& t, Work work) {
 DEVICE u32 halves_at(const Problem& p, u32 col) { return col >= p.cols ? 0 : PRODUCT_HALVES == 1 && p.cols - col <= 64 ? 1 : 2; }
 
 // A part without columns has no epilogue but for one row, which keeps its consumer and its ferry in step.
-// Consumers that share their trays must both do it all.
+// Consumers that share their product or their trays must both do it all.
 DEVICE Tile trimmed(const Problem& p, const Tile& part) {
-  return {part.group, part.col, part.row, part.col < p.cols || {{shares_trays}} ? part.rows : 1};
+  return {part.group, part.col, part.row, part.col < p.cols || {{in_step}} ? part.rows : 1};
 }
 
 struct Shared {

@@ -69,6 +69,14 @@ DEVICE void consume(const Arguments& arguments, const Operands& operands, const 
     if (!t.tile.rows) return;
     const Tile part = t.part(rank, consumer % PANELS);
     const Stopwatch watch(arguments, part, t.depth(p));
+{{#if (eq upright true)}}
+    Product product;
+    watch.mark(arguments, BEGAN);
+    product.multiply(p, t, 4 * consumer + warp);
+    watch.mark(arguments, MULTIPLIED);
+    finish(arguments, p, part, berth, warp, [&](Fragment& to, u32 index) { product.pick_fragment(to, index, 4 * consumer + warp); });
+    product.close(p);
+{{else}}
     Accumulators acc;
     await_turn(consumer);
     watch.mark(arguments, BEGAN);
@@ -78,6 +86,7 @@ DEVICE void consume(const Arguments& arguments, const Operands& operands, const 
 {{/if}}
     watch.mark(arguments, MULTIPLIED);
     finish(arguments, p, trimmed(p, part), berth, warp, [&](Fragment& to, u32 index) { pick_fragment(to, acc, index); });
+{{/if}}
     watch.mark(arguments, FINISHED);
   }
 }

@@ -6,6 +6,9 @@ constexpr u32 PANEL_SCALES = {{panel_scales}};  // one, one for each half, or on
 
 DEVICE void copy_word(u32 to, const float* from) { asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory"); }
 
+// A thread's four rows of each fragment lie side by side.
+DEVICE u32 place_in_table(u32 row) { return row / 16 * 16 + row % 8 / 2 * 4 + row % 16 / 8 * 2 + row % 2; }
+
 // One warp fills the tables of a block's tile. Past the tile's edges it repeats the last scale.
 struct Tables {
   static constexpr u32 COUNT = PANELS * PANEL_SCALES;
@@ -16,12 +19,10 @@ struct Tables {
 
   DEVICE void fill(u32 table, u32 block) const {
     const u32 lane = lane_id(), rows = of_rows.at(matrix, tile.row, block);
-    // A thread's four rows of each fragment lie side by side.
-    const u32 own = lane / 16 * 16 + lane % 8 / 2 * 4 + lane % 16 / 8 * 2 + lane % 2;
 #pragma unroll
     for (u32 first = 0; first < MAX_ROWS; first += 32)
       if (first + 32 <= MAX_ROWS || lane < 16)
-        copy_word(table + 4 * (first + own), advanced(static_cast<const float*>(of_rows.data), rows + min(first + lane, tile.rows - 1) * of_rows.line));
+        copy_word(table + 4 * (first + place_in_table(lane)), advanced(static_cast<const float*>(of_rows.data), rows + min(first + lane, tile.rows - 1) * of_rows.line));
 #pragma unroll
     for (u32 first = 0; first < COUNT; first += 32) {
       const u32 at = (first + lane) * (128 / PANEL_SCALES), col = min(tile.col + at / 128 * TILE_COLS + at % TILE_COLS, p.cols - 1);

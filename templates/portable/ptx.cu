@@ -64,12 +64,6 @@ DEVICE void copy_to_global(u32 from, const TensorMap& map, Coordinates at) {
   if (own.exists) *reinterpret_cast<uint4*>(own.global) = chunk;
 }
 
-// Each lane names one row of one of four 8 x 8 matrices.
-DEVICE void load_matrices(u32 from, u32 (&words)[4]) {
-  asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0,%1,%2,%3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(from) : "memory");
-}
-
 // Of an 8 x 8 matrix of which each lane holds a word.
 DEVICE u32 transposed(u32 word) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
