@@ -83,10 +83,6 @@ fn eights(max_rows: u32) -> String {
 /// The pieces of Hopper's one asm statement for a stage.
 pub fn wgmma(plan: &Plan, ring: &Ring) -> Value {
     let (max_rows, step) = (plan.walk.max_rows, ring.step);
-    if plan.variant.is_upright() {
-        let list: Vec<_> = (0..PANEL / 2).map(|operand| format!("%{operand}")).collect();
-        return json!({ "accumulators": eights(PANEL), "list": list.join(",") });
-    }
     if plan.variant.promotes() {
         return wgmma_in_fp8(max_rows, step);
     }

@@ -57,7 +57,7 @@ pub fn in_workspace(
     if let [matrices, lines, blocks] = layout.scales.shape[..] {
         layout.scales = Tensor::new((), layout.scales.dtype, &[matrices, blocks, lines]).transposed();
     }
-    layout.try_map("", &mut |_, part| Ok(part.with_data(workspace.take(part.span()))))
+    layout.try_map("", &mut |_, part| Ok(part.with_data(workspace.take(part.span().next_multiple_of(ALIGNMENT)))))
 }
 
 /// The matrices that a weight gradient's quantised operand has: see `templates/narrow/operands.cu`.

@@ -100,7 +100,10 @@ impl Readier<'_, '_> {
         self.coded(side, quantized)
     }
 
-    fn coded(&mut self, side: Side, quantized: Quantized<Address>) -> Result<Ready> {
+    fn coded(&mut self, side: Side, mut quantized: Quantized<Address>) -> Result<Ready> {
+        if !quantized.format.is_promoted() {
+            quantized.scales = self.stager.bytes(quantized.scales)?;
+        }
         let (name, values) = (self.name(side), &quantized.values);
         let layout = match (side, self.form()) {
             (Side::Panels, Form::Rows { transposed: false }) => self.weights(values),

@@ -80,6 +80,16 @@ impl Stager<'_> {
         Ok(packed)
     }
 
+    /// Narrow scales are read an aligned 8 bytes at a time, so the caller's are copied if those would reach past their end.
+    pub fn bytes(&mut self, tensor: Tensor<Address>) -> Result<Tensor<Address>> {
+        let span = tensor.span();
+        if !matches!(tensor.data, Address::Given(DevicePtr(start)) if span > 0 && !(start as usize + span).is_multiple_of(8)) {
+            return Ok(tensor);
+        }
+        let all = Layout::matrix(&Tensor::new(tensor.data, DType::U8, &[1, span]));
+        Ok(tensor.with_data(self.repack(all, DType::U8, false, ALIGNMENT, false)?.address))
+    }
+
     /// One element, as a float32.
     pub fn float(&mut self, tensor: &Tensor<&DevicePtr>) -> Result<Tensor<Address>> {
         let layout = Layout::of(tensor, Address::Given(*tensor.data), Axes::default(), Pairs::Halves);

@@ -48,7 +48,10 @@ impl Demand<'_> {
     }
 
     pub fn stage(&self) -> u32 {
-        let rows = if self.variant.has_transposed_rows() || self.variant.is_upright() { self.rows.next_multiple_of(64) } else { self.rows };
+        let rows = match self.variant {
+ variant if variant.is_upright() => 128,
+ variant if variant.has_transposed_rows() => self.rows.next_multiple_of(64),
+ _ => self.rows };
         128 * (self.panels * PANEL + rows) + self.table_bytes()
     }
 
@@ -58,12 +61,12 @@ impl Demand<'_> {
         (4 * scales).next_multiple_of(KIB)
     }
 
-    /// The codes of one stage as they are queued: 16 bytes and a word for each of their scales, in whole rounds of threads.
+    /// The codes of one stage as they are queued: 16 bytes and 8 for each of their scales, in whole rounds of threads.
     fn queued(&self) -> u32 {
         let bytes = |format: Format, lines: u32, threads: u32| {
             let elements = 16 * format.parts().0.per_byte() as u32;
             let scales = format.run().filter(|_| !format.is_promoted()).map_or(0, |run| elements.div_ceil(run as u32));
-            (lines * DEPTH / elements).next_multiple_of(threads) * (16 + 4 * scales)
+            (lines * DEPTH / elements).next_multiple_of(threads) * (16 + 8 * scales)
         };
         let [of_panels, of_rows] = self.variant.formats.map(|format| format.filter(|_| self.variant.widens()));
         of_panels.map_or(0, |format| self.panels * bytes(format, PANEL, 128))
@@ -79,9 +82,10 @@ impl Demand<'_> {
     fn hopper(&self, limit: u32) -> Result<Memory, String> {
         let (least, most) =
             if let Stages::Exactly(count) = self.stages { (count.max(3), count) } else { (3, MOST_STAGES) };
+        let most = if self.variant.is_upright() { most.max(3) } else { most }; // its product needs them
         let ahead = if self.queued() <= 6 * KIB {
             8
-        } else if self.queued() <= 10 * KIB {
+        } else if self.queued() <= 12 * KIB {
             4
         } else {
             2

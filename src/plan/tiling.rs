@@ -21,8 +21,8 @@ const TRIVIAL_COST: u32 = 40;
 /// Taller tiles than this are no faster.
 const TALLEST: u32 = 192;
 
-/// In FP8, each row also takes half a register for partial sums, and a quarter for its scale.
-const TALLEST_FP8: u32 = 112;
+/// In FP8, each row also takes a register for partial sums, and a quarter of one for its scale.
+const TALLEST_FP8: u32 = 96;
 
 /// The ring of stages, and the roles round it.
 #[derive(Clone, Debug)]

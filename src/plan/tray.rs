@@ -7,6 +7,9 @@ use crate::ir::Formula;
 use crate::quant::Format;
 use crate::schedule::Backend;
 
+/// A tray counts the bytes of a tile's rows in 32 bits.
+const WIDEST: usize = 1 << 22;
+
 /// An output that is quantised on its way out.
 #[derive(Clone, Copy, Debug)]
 pub struct Tray {
@@ -43,7 +46,7 @@ pub fn fused<D>(checked: &Checked<D>, output: usize, variant: &Variant) -> Optio
         || pairs == variant.pairs && (pairs != Pairs::Halves || cols % format.run().unwrap_or(1) == 0);
     let has_one_panel = variant.form == Form::Stored || variant.backend == Backend::Hopper && variant.widens();
     let has_team = !has_one_panel || team(format, epilogue.inputs()[0].axes.halves()) == 1;
-    (is_local && keeps_blocks && has_team && cols > 0 && cols % 8 == 0).then_some(format)
+    (is_local && keeps_blocks && has_team && (1..=WIDEST).contains(&cols) && cols % 8 == 0).then_some(format)
 }
 
 impl Trays {

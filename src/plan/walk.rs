@@ -57,8 +57,8 @@ impl Shape {
         let cluster = match (plan.ring.is_some() && plan.variant.backend == Backend::Hopper, plan.variant.gathers) {
             (false, _) => 1,
             (true, Some(Side::Rows)) => 2,
-            // Each block widens its own rows, so there is nothing to share.
-            (true, _) if plan.variant.widens() && plan.variant.formats[1].is_some() => {
+            // Widening takes longer than the loads that a cluster would share.
+            (true, _) if plan.variant.widens() => {
                 checked.lines.cluster.unwrap_or(1)
             }
             (true, _) => checked.lines.cluster.unwrap_or(cost::cluster(across)),

@@ -35,6 +35,7 @@ DEVICE void finish(const Arguments& arguments, const Problem& p, const Tile& til
     for (u32 unit = 0; unit < UNITS; ++unit) {
       const u32 within = (top / FRAGMENT_ROWS * UNITS + unit) % PARCEL;
       if (within == 0) berth.open_parcel();
+      if (unit == 0) epilogue.empty_trays(arguments, {p, tile, warp, top});
       epilogue.compute({p, tile, warp, top, unit}, berth.hoisted(), buffer_of(berth.staging, berth.buffer(), within){{#if product}}, fragment + unit{{/if}});
       if (within == PARCEL - 1 || (unit == UNITS - 1 && top + FRAGMENT_ROWS >= tile.rows)) berth.close_parcel();
     }
@@ -52,4 +53,5 @@ DEVICE void finish(const Arguments& arguments, const Problem& p, const Tile& til
 #pragma unroll 1
     for (u32 top = 0; top < tile.rows; top += FRAGMENT_ROWS) step(top);
   }
+  epilogue.empty_trays(arguments, {p, tile, warp, ceil_div(tile.rows, FRAGMENT_ROWS) * FRAGMENT_ROWS});
 }

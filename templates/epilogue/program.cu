@@ -80,6 +80,9 @@ struct Epilogue {
 {{#each partials}}
   {{kind}} {{name}}_partial;
 {{/each}}
+{{#each trays}}
+  {{name}}_tray {{name}}_taken;
+{{/each}}
 
   DEVICE void compute(const Site& site, const Hoisted& hoisted, u32 buffer{{#if product}}, const float (*{{product}}_in)[8]{{/if}}) {
 {{#each streams}}
@@ -109,9 +112,15 @@ struct Epilogue {
 {{/each}}
   }
 
+  DEVICE void empty_trays(const Arguments& arguments, const Site& site) const {
+{{#each trays}}
+    {{name}}_taken.empty(site, arguments.{{name}}_destination);
+{{/each}}
+  }
+
   DEVICE void end_fragment(const Arguments& arguments, const Site& site, bool ends_subtile) {
 {{#each trays}}
-    {{name}}_tray::empty(site, arguments.{{name}}_destination);
+    {{name}}_taken.take();
 {{/each}}
 {{#each partials}}
     {{#if (eq over_rows true)}}if (ends_subtile) {{/if}}{{name}}_partial.flush(site, arguments.{{output}}_total);

@@ -29,28 +29,37 @@ struct Tray {
     }
   }
 
-  // `at` counts elements from the row's start.
-  static DEVICE void store(const Destination& to, const Encoded<F>& encoded, u32 row, u32 at) {
-    encoded.store_codes(advanced(to.codes + times(row, to.pitch), at / F::PER_BYTE));
-    if (F::BLOCK && at % BLOCK == 0) encoded.store_scale(to.scales, row * to.scales.line + at / BLOCK * to.scales.block);
+  // The thread's runs of the fragment before. They are quantised beside the next one's arithmetic, so that each hides
+  // the other's latencies.
+  Run runs[RUNS] = {};
+
+  static DEVICE u32 own_row(u32 run) { return threadIdx.x % (128 * TEAM) / (WIDTH / 8) + run * FRAGMENT_ROWS / RUNS; }
+  static DEVICE u32 own_place() { return threadIdx.x % (WIDTH / 8) * 8; }
+
+  DEVICE void take() {
+    sync_team();
+#pragma unroll
+    for (u32 i = 0; i < 2 * RUNS; ++i) load_floats(address_of(own_row(i / 2), own_place() + i % 2 * 4), runs[i / 2] + i % 2 * 4);
+    sync_team();
   }
 
-  static DEVICE void empty(const Site& site, const Destination& to) {
-    const u32 thread = threadIdx.x % (128 * TEAM), first_row = thread / (WIDTH / 8), own = thread % (WIDTH / 8) * 8;
-    const u32 left = site.tile.col - cols_before_own(), cols = site.p.cols;
-    const bool is_split = HALVES == 2 && INTERLEAVE == 0;
-    const u32 at = is_split ? own / COLS * cols + left + own % COLS : HALVES * left + own;
-    const bool has_cols = is_split ? left + own % COLS < cols : at < HALVES * cols;
-    Run runs[RUNS];
-    sync_team();
-#pragma unroll
-    for (u32 i = 0; i < 2 * RUNS; ++i) load_floats(address_of(first_row + i / 2 * FRAGMENT_ROWS / RUNS, own + i % 2 * 4), runs[i / 2] + i % 2 * 4);
-    sync_team();
+  // `at` counts elements from the start of the row, which lies so many `below` the row `first`.
+  static DEVICE void store(const Destination& to, const Encoded<F>& encoded, u32 first, u32 below, u32 at, bool exists) {
+    encoded.store_codes(advanced(to.codes + times(first, to.pitch), below * u32(to.pitch) + at / F::PER_BYTE), exists);
+    store_scale<F>(to.scales, (first + below) * to.scales.line + at / BLOCK * to.scales.block, encoded.scale, exists && F::BLOCK && at % BLOCK == 0);
+  }
+
+  // The runs are of the fragment that ends where `site` begins.
+  DEVICE void empty(const Site& site, const Destination& to) const {
+    constexpr bool IS_SPLIT = HALVES == 2 && INTERLEAVE == 0;
+    const u32 own = own_place(), left = site.tile.col - cols_before_own(), cols = site.p.cols;
+    const u32 at = IS_SPLIT ? own / COLS * cols + left + own % COLS : HALVES * left + own;
+    const bool has_cols = IS_SPLIT ? left + own % COLS < cols : at < HALVES * cols;
 #pragma unroll
     for (u32 i = 0; i < RUNS; ++i) {
-      const u32 below = site.top + first_row + i * FRAGMENT_ROWS / RUNS;
+      const u32 below = site.top - FRAGMENT_ROWS + own_row(i);
       const Encoded<F> encoded(runs[i], amax_of<BLOCK / 8>(runs[i], has_cols), wide_scale(to));
-      if (has_cols && below < site.tile.rows) store(to, encoded, site.tile.row + below, at);
+      store(to, encoded, site.tile.row, below, at, has_cols && below < site.tile.rows);
     }
   }
 
@@ -58,10 +67,10 @@ struct Tray {
   static DEVICE void clear(const Destination& to, const Problem& p, u32 from, u64 thread, u64 threads) {
     const Encoded<F> zeros(Run{}, 0.0f, wide_scale(to));
     if (thread == 0 && F::HAS_TENSOR_SCALE) *to.scales.of_tensor = canonical(wide_scale(to));
-    if (thread == 0 && !F::BLOCK) zeros.store_scale(to.scales, 0);
+    store_scale<F>(to.scales, 0, zeros.scale, thread == 0 && !F::BLOCK);
 #pragma unroll 1
     for (u64 row = from + thread / 32; row < p.rows; row += threads / 32)
 #pragma unroll 1
-      for (u32 at = 8 * lane_id(); at < HALVES * p.cols; at += 8 * 32) store(to, zeros, row, at);
+      for (u32 at = 8 * lane_id(); at < HALVES * p.cols; at += 8 * 32) store(to, zeros, row, 0, at, true);
   }
 };

@@ -1,7 +1,7 @@
-// ---- The mainloop in FP8: the tensor cores keep too few bits for a long sum, so each stage's is promoted ----
+// ---- The mainloop in FP8, where each column has a scale of its own ----
 //
-// The registers hold the partial sums of only half a panel. While one consumer promotes, the other multiplies. Neither
-// has time to spare between its products, so each height has a loop without branches.
+// The tensor cores keep too few bits for a long sum, so each stage's is promoted, while the next half is multiplied.
+// There is no time to spare between the products, so each height has a loop without branches.
 
 using Partial = float[MAX_ROWS / 2];
 
@@ -27,7 +27,11 @@ template <u32 HEIGHT> DEVICE void multiply_half(Partial& partial, u32 panel, u32
   if constexpr (HEIGHT == {{height}}) HALF({{height}});
 {{/each}}
 }
-DEVICE void await_half(Partial& partial) { asm volatile("wgmma.wait_group.sync.aligned 0;" : PARTIALS :: "memory"); }
+template <int PENDING> DEVICE void await_half(Partial& partial) {
+  asm volatile("wgmma.wait_group.sync.aligned %{{operands.panel}};" : PARTIALS : "n"(PENDING) : "memory");
+}
+// Keeps the arithmetic that made these sums from sinking past a wait.
+DEVICE void pin(Partial& partial) { asm volatile("" : PARTIALS); }
 
 template <u32 HEIGHT = MAX_ROWS>
 DEVICE void multiply_stages(Accumulators& acc, const Problem& p, const Ticket& t, u32 consumer) {
@@ -37,27 +41,25 @@ DEVICE void multiply_stages(Accumulators& acc, const Problem& p, const Ticket& t
   constexpr u32 FRAGMENTS = HEIGHT / FRAGMENT_ROWS, BYTES = stage_bytes(HEIGHT);
   const u32 end = t.stage + t.steps(p);
   u32 stage = t.stage, head = t.head + BYTES > RING_BYTES ? 0 : t.head;
-  Partial partial = {};
+  Partial partials[2] = {};
   wait(SHARED.full[stage % STAGES], stage / STAGES);
 #pragma unroll 1
   do {
     const u32 panel = Panel::at(SHARED.ring + head + consumer % PANELS * PANEL_BYTES), rows = Rows::at(SHARED.ring + head + PANELS * PANEL_BYTES);
     const u32 table = address(SHARED.ring + head + BYTES - TABLE_BYTES);
-    multiply_half<HEIGHT>(partial, panel, rows);
+    multiply_half<HEIGHT>(partials[0], panel, rows), multiply_half<HEIGHT>(partials[1], panel + PANEL_BYTES / 2 / 16, rows);
     const ColumnScales of_cols(table, consumer % PANELS, threadIdx.x / 32 % 4);
     RowScales of_rows[FRAGMENTS];
 #pragma unroll
     for (u32 at = 0; at < FRAGMENTS; ++at) of_rows[at].load(table, at);
-    await_half(partial);
+    auto promote_half = [&](u32 half) {
 #pragma unroll
-    for (u32 at = 0; at < FRAGMENTS; ++at) promote(acc[0] + 8 * at, partial + 8 * at, of_cols.of[0], of_rows[at]);
-    multiply_half<HEIGHT>(partial, panel + PANEL_BYTES / 2 / 16, rows);
+      for (u32 at = 0; at < FRAGMENTS; ++at) promote(acc[half] + 8 * at, partials[half] + 8 * at, of_cols.of[half], of_rows[at]);
+    };
+    await_half<1>(partials[0]), promote_half(0), pin(acc[0]);
     head = head + 2 * BYTES > RING_BYTES ? 0 : head + BYTES;
     if (++stage != end) wait(SHARED.full[stage % STAGES], stage / STAGES);
-    await_half(partial);
-    release(p, stage - 1);
-#pragma unroll
-    for (u32 at = 0; at < FRAGMENTS; ++at) promote(acc[1] + 8 * at, partial + 8 * at, of_cols.of[1], of_rows[at]);
+    await_half<0>(partials[1]), release(p, stage - 1), promote_half(1);
   } while (stage != end);
 }
 

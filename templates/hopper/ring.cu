@@ -4,13 +4,14 @@ constexpr u32 STAGES = {{stages}};    // the most that the ring holds at once
 constexpr u32 RING_BYTES = {{ring_bytes}};
 constexpr u32 TICKETS = {{tickets}};  // more than the scheduler can run ahead, so none is overwritten unread
 constexpr bool UPRIGHT = {{upright}};  // the rows lie on M after all
+constexpr u32 KEPT_STAGES = UPRIGHT ? 3 : 1;  // the fewest that a tile has
 constexpr u32 TURNS = 2 / PANELS;  // a consumer takes one ticket in so many: with two panels, both work on every tile
 
 // A stage is only as long as its tile needs, so short tiles get a deeper pipeline. One that would cross the ring's end
 // starts at 0 instead; all roles follow that rule. Transposed rows come in blocks of 64, and an
-// upright product reads such blocks.
+// upright product's stages are all alike.
 DEVICE constexpr u32 row_bytes(u32 height) { return (ROWS_TRANSPOSED ? ceil_div(height, 64) * 64 : height) * 128; }
-DEVICE constexpr u32 stage_bytes(u32 height) { return PANELS * PANEL_BYTES + row_bytes(UPRIGHT ? ceil_div(height, 64) * 64 : height) + TABLE_BYTES; }
+DEVICE constexpr u32 stage_bytes(u32 height) { return PANELS * PANEL_BYTES + row_bytes(UPRIGHT ? 128 : height) + TABLE_BYTES; }
 
 struct alignas(16) Ticket {
   Tile tile;         // with no rows, no work is left
@@ -19,8 +20,8 @@ struct alignas(16) Ticket {
 
   DEVICE u32 height() const { return ceil_div(tile.rows, STEP) * STEP; }
   DEVICE u32 depth(const Problem& p) const { return WGRAD ? size : p.k; }
-  // An empty product still takes one stage, of zeros.
-  DEVICE u32 steps(const Problem& p) const { return ceil_div(max(depth(p), 1), DEPTH); }
+  // Past the depth lie zeros.
+  DEVICE u32 steps(const Problem& p) const { return max(ceil_div(depth(p), DEPTH), KEPT_STAGES); }
   // The share of one panel of one block. It may lie wholly past the last column.
   DEVICE Tile part(u32 rank, u32 panel) const {
     return {tile.group, tile.col + (rank * PANELS + panel) * TILE_COLS, tile.row, tile.rows};

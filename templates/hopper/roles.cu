@@ -54,7 +54,8 @@ DEVICE void produce(const Operands& operands, const Problem& p, u32 rank) {
       }
 {{#if (eq promotes true)}}
       const Tables tables{operands.quantized[0].scales, operands.quantized[1].scales, p, t.part(rank, 0), first_matrix(t.tile, t.start)};
-      tables.fill(address(SHARED.ring + head + bytes - TABLE_BYTES), step), arrive_once_copied(SHARED.full[stage % STAGES]);
+      tables.fill(address(SHARED.ring + head + bytes - TABLE_BYTES), min(step, (max(t.depth(p), 1) - 1) / DEPTH));
+      arrive_once_copied(SHARED.full[stage % STAGES]);
 {{/if}}
     }
   }
@@ -70,12 +71,12 @@ DEVICE void consume(const Arguments& arguments, const Operands& operands, const 
     const Tile part = t.part(rank, consumer % PANELS);
     const Stopwatch watch(arguments, part, t.depth(p));
 {{#if (eq upright true)}}
-    Product product;
+    const Product product{p, t, 4 * consumer + warp};
     watch.mark(arguments, BEGAN);
-    product.multiply(p, t, 4 * consumer + warp);
+    product.multiply();
     watch.mark(arguments, MULTIPLIED);
-    finish(arguments, p, part, berth, warp, [&](Fragment& to, u32 index) { product.pick_fragment(to, index, 4 * consumer + warp); });
-    product.close(p);
+    finish(arguments, p, part, berth, warp, [&](Fragment& to, u32 index) { product.pick_fragment(to, index); });
+    product.close();
 {{else}}
     Accumulators acc;
     await_turn(consumer);

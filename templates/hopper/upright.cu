@@ -1,103 +1,132 @@
 // ---- The mainloop in FP8, where a half of a panel has one scale: this product is *upright*, with the rows on M ----
 //
-// Shared memory limits FP8. With the rows on N, each thread would read a quarter of their scales from it in every stage;
-// on M it reads two. And the rows are then the operand that can wait in registers, where they serve both panels.
+// With the rows on N, each thread would read a quarter of their scales from shared memory in every stage; on M it
+// reads two. And the rows can then wait in registers, where they serve all four halves.
 //
-// The tensor cores keep too few bits for a long sum, so each stage's is promoted. Meanwhile the other consumer multiplies.
+// The tensor cores keep too few bits for a long sum, so each stage's is promoted, while the next half is multiplied.
 
-using Partial = float[64];
+using Partial = float[32];
 using Slices = u32[4][4];
 
-#define ONE(n) "+f"(partial[n])
-#define EIGHT(n) ONE(n), ONE(n + 1), ONE(n + 2), ONE(n + 3), ONE(n + 4), ONE(n + 5), ONE(n + 6), ONE(n + 7)
-#define PARTIALS {{accumulators}}
+#define EIGHT(n) "+f"(partial[n]), "+f"(partial[n + 1]), "+f"(partial[n + 2]), "+f"(partial[n + 3]), \
+                 "+f"(partial[n + 4]), "+f"(partial[n + 5]), "+f"(partial[n + 6]), "+f"(partial[n + 7])
+#define PARTIALS EIGHT(0), EIGHT(8), EIGHT(16), EIGHT(24)
 
-template <bool KEEP> DEVICE void multiply_slice(Partial& partial, const u32 (&rows)[4], u64 panel) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 { {{list}} }, {%64,%65,%66,%67}, %68, %69, 1, 1;"
-               : PARTIALS : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]), "l"(panel), "n"(u32(KEEP)) : "memory");
+// `half` is the low word of a descriptor.
+template <bool KEEP> DEVICE void multiply_slice(Partial& partial, const u32 (&rows)[4], u32 half) {
+  asm volatile("{ .reg .b64 half; mov.b64 half, {%36, %37}; wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 "
+               "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31},"
+               "{%32,%33,%34,%35}, half, %38, 1, 1; }"
+               : PARTIALS : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]), "r"(half), "n"(u32(Panel::FIXED >> 32)), "n"(u32(KEEP))
+               : "memory");
 }
-DEVICE void multiply_panel(Partial& partial, const Slices& rows, u64 panel) {
+DEVICE void multiply_half(Partial& partial, const Slices& rows, u32 half) {
   asm volatile("wgmma.fence.sync.aligned;" : PARTIALS :: "memory");
-  multiply_slice<false>(partial, rows[0], panel);
+  multiply_slice<false>(partial, rows[0], half);
 #pragma unroll
-  for (u32 slice = 1; slice < 4; ++slice) multiply_slice<true>(partial, rows[slice], panel + slice * Panel::SLICE);
+  for (u32 slice = 1; slice < 4; ++slice) multiply_slice<true>(partial, rows[slice], half + slice * Panel::SLICE);
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
-DEVICE void await_panel(Partial& partial) { asm volatile("wgmma.wait_group.sync.aligned 0;" : PARTIALS :: "memory"); }
+template <int PENDING> DEVICE void await_half(Partial& partial) {
+  asm volatile("wgmma.wait_group.sync.aligned %32;" : PARTIALS : "n"(PENDING) : "memory");
+}
+// Keeps the arithmetic that made these sums from sinking past a wait.
+DEVICE void pin(Partial& partial) { asm volatile("" : PARTIALS); }
 
 DEVICE void sync_consumers() { asm volatile("bar.sync 5, 256;" ::: "memory"); }
 
-// Each of the consumers' eight warps has one fragment's rows, by both panels.
+// Each of the consumers' eight warps multiplies one fragment's rows by both panels. Then the product is laid in the
+// tile's last stages, from where each consumer takes its own panel in the epilogue's order.
 struct Product {
-  float acc[PANELS][64];
-  u32 stage, head;  // the tile's last, which is kept until the product has passed through it
+  static constexpr u32 BYTES = stage_bytes(MAX_ROWS), HELD = RING_BYTES / BYTES;
+  static constexpr u32 FRAGMENT_BYTES = FRAGMENT_ROWS * 256 * 4, PER_STAGE = BYTES / FRAGMENT_BYTES;
+  static_assert(KEPT_STAGES * PER_STAGE * FRAGMENT_ROWS >= MAX_ROWS);
+  const Problem& p;
+  const Ticket& t;
+  u32 warp;
 
-  DEVICE void promote(u32 panel, const Partial& partial, const float (&of_halves)[2], const float (&of_rows)[2]) {
-#pragma unroll
-    for (u32 i = 0; i < 64; ++i) acc[panel][i] = fmaf(partial[i], of_halves[i / 32] * of_rows[i / 2 % 2], acc[panel][i]);
-  }
+  static DEVICE u32 head_of(u32 stage) { return address(SHARED.ring) + stage % HELD * BYTES; }
+  DEVICE u32 first_kept() const { return t.stage + t.steps(p) - KEPT_STAGES; }
 
-  DEVICE void multiply(const Problem& p, const Ticket& t, u32 warp) {
-    const u32 bytes = stage_bytes(t.height()), last = t.stage + t.steps(p) - 1, lane = lane_id();
-    auto enter = [&](u32 at) { head = at + bytes > RING_BYTES ? 0 : at, wait(SHARED.full[stage % STAGES], stage / STAGES); };
-    stage = t.stage, enter(t.head);
-#pragma unroll
-    for (u32 i = 0; i < 128; ++i) acc[i / 64][i % 64] = 0.0f;
-    if (warp / 4 * 64 >= t.tile.rows) {
-      while (stage != last) __syncwarp(), release(p, stage++), enter(head + bytes);
-      return;
-    }
+  // What two threads have in common is a *chunk* of rows `row` and `row + 8` by columns `col` and `col + 8`, in a
+  // patch of 16 x 16.
+  static DEVICE u32 chunk(u32 patch, u32 row, u32 col) { return 1024 * patch + 128 * row + 16 * (col ^ row); }
+  DEVICE u32 place_of(u32 fragment) const { return head_of(first_kept() + fragment / PER_STAGE) + fragment % PER_STAGE * FRAGMENT_BYTES; }
 
-    const u32 own_line = PANELS * PANEL_BYTES + (16 * warp + lane % 16) * 128 + (lane / 16 ^ lane % 8) * 16;
-    const u32 own_scale = 4 * place_in_table(16 * warp + lane / 4);
-    Slices rows;
-    auto read_rows = [&] {
-#pragma unroll
-      for (u32 slice = 0; slice < 4; ++slice) load_matrices(address(SHARED.ring + head) + (own_line ^ 32 * slice), rows[slice]);
-    };
-    Partial partial = {};
-    read_rows();
-#pragma unroll 1
-    for (bool goes_on = true; goes_on;) {
-      const u64 panels = Panel::at(SHARED.ring + head);
-      const u32 table = address(SHARED.ring + head + bytes - TABLE_BYTES);
-      multiply_panel(partial, rows, panels);
-      const float of_rows[2] = {__uint_as_float(load_word(table + own_scale)), __uint_as_float(load_word(table + own_scale + 8))};
-      float of_cols[4];
-      load_floats(table + 4 * MAX_ROWS, of_cols);
-      await_panel(partial);
-      promote(0, partial, {of_cols[0], of_cols[PANEL_SCALES - 1]}, of_rows);
-      multiply_panel(partial, rows, panels + PANEL_BYTES / 16);
-      if ((goes_on = stage != last)) ++stage, enter(head + bytes);
-      await_panel(partial);
-      if (goes_on) release(p, stage - 1);
-      read_rows();
-      promote(1, partial, {of_cols[PANEL_SCALES], of_cols[2 * PANEL_SCALES - 1]}, of_rows);
-    }
-  }
-
-  // Gives each consumer its panel's fragment number `index`. What two threads have in common is a *chunk* of rows
-  // `row` and `row + 8` by columns `col` and `col + 8`, in a patch of 16 x 16.
-  DEVICE void pick_fragment(Fragment& to, u32 index, u32 warp) const {
-    const u32 buffer = address(SHARED.ring + head) + index % 2 * PANEL_BYTES, lane = lane_id();
-    auto chunk = [&](u32 patch, u32 row, u32 col) { return buffer + 1024 * patch + 128 * row + 16 * (col ^ row); };
-    if (index == 0) sync_consumers();
-    if (index == warp) {
+  DEVICE void multiply() const {
+    float acc[4][32] = {};
+    if (warp / 4 * 64 < t.tile.rows) multiply_stages(acc);
+    else pass_stages();
+    sync_consumers();
+    const u32 lane = lane_id(), to = place_of(warp);
+    if (FRAGMENT_ROWS * warp < t.tile.rows) {
 #pragma unroll
       for (u32 i = 0; i < 32; ++i) {
-        const float* own = acc[i / 16] + i % 16 / 2 * 8 + i % 2;
-        store_floats(chunk(i / 2, lane / 4, lane % 4 * 2 + i % 2), {own[0], own[4], own[2], own[6]});
+        const float* own = acc[i / 8] + i % 8 / 2 * 8 + i % 2;
+        store_floats(to + chunk(i / 2, lane / 4, lane % 4 * 2 + i % 2), {own[0], own[4], own[2], own[6]});
       }
     }
     sync_consumers();
+  }
+
+  DEVICE void pass_stages() const {
+#pragma unroll 1
+    for (u32 stage = t.stage; stage != first_kept() + KEPT_STAGES; ++stage) {
+      wait(SHARED.full[stage % STAGES], stage / STAGES), __syncwarp();
+      if (i32(stage - first_kept()) < 0) release(p, stage);
+    }
+  }
+
+  DEVICE void multiply_stages(float (&acc)[4][32]) const {
+    const u32 lane = lane_id(), own_scale = BYTES - TABLE_BYTES + 4 * place_in_table(16 * warp + lane / 4);
+    const u32 own_line = PANELS * PANEL_BYTES + (16 * warp + lane % 16) * 128 + (lane / 16 ^ lane % 8) * 16;
+    u32 stage = t.stage, head = head_of(stage);
+    Slices rows;
+    auto read_rows = [&] {
+#pragma unroll
+      for (u32 slice = 0; slice < 4; ++slice) load_matrices(head + (own_line ^ 32 * slice), rows[slice]);
+    };
+    Partial partials[2] = {};
+    wait(SHARED.full[stage % STAGES], stage / STAGES), read_rows();
+#pragma unroll 1
+    for (u32 left = t.steps(p); left--; ++stage) {
+      const u32 halves = head % (1 << 18) / 16 | u32(Panel::FIXED);
+      auto start = [&](u32 half) { multiply_half(partials[half % 2], rows, halves + half * PANEL_BYTES / 2 / 16); };
+      start(0), start(1);
+      const float of_rows[2] = {__uint_as_float(load_word(head + own_scale)), __uint_as_float(load_word(head + own_scale + 8))};
+      float of_cols[4];
+      load_floats(head + BYTES - TABLE_BYTES + 4 * MAX_ROWS, of_cols);
+      auto promote = [&](u32 half) {
+#pragma unroll
+        for (u32 i = 0; i < 32; ++i) acc[half][i] = fmaf(partials[half % 2][i], of_cols[half * PANEL_SCALES / 2] * of_rows[i / 2 % 2], acc[half][i]);
+      };
+      await_half<1>(partials[0]), promote(0), start(2);
+      await_half<1>(partials[1]), promote(1), start(3);
+      await_half<1>(partials[0]), promote(2), pin(acc[2]);
+      if (left) head = head + BYTES == address(SHARED.ring) + HELD * BYTES ? address(SHARED.ring) : head + BYTES;
+      wait(SHARED.full[(stage + (left > 0)) % STAGES], (stage + (left > 0)) / STAGES);
+      await_half<0>(partials[1]);
+      if (left >= KEPT_STAGES) release(p, stage);
+      read_rows(), promote(3);
+    }
+  }
+
+  DEVICE void pick_fragment(Fragment& to, u32 index) const {
+    const u32 from = place_of(index), lane = lane_id();
+    // The fragments before this one have been used, so they are out of shared memory.
+    if (index && index % PER_STAGE == 0) __syncwarp(), release(p, first_kept() + index / PER_STAGE - 1);
 #pragma unroll
     for (u32 i = 0; i < 4; ++i) {
       float four[4];
-      load_floats(chunk(warp / 4 * 8 + i / 2 * 4 + warp % 4, lane % 4 * 2 + i % 2, lane / 4), four);
+      load_floats(from + chunk(warp / 4 * 8 + i / 2 * 4 + warp % 4, lane % 4 * 2 + i % 2, lane / 4), four);
 #pragma unroll
       for (u32 at = 0; at < 4; ++at) to[i / 2][2 * at + i % 2] = four[at];
     }
   }
 
-  DEVICE void close(const Problem& p) const { __syncwarp(), release(p, stage); }
+  DEVICE void close() const {
+    __syncwarp();
+#pragma unroll 1
+    for (u32 kept = (t.tile.rows - 1) / FRAGMENT_ROWS / PER_STAGE; kept < KEPT_STAGES; ++kept) release(p, first_kept() + kept);
+  }
 };

@@ -63,6 +63,15 @@ template <Element ELEMENT> DEVICE u32 encode(float first, float second) {
   return encode<ELEMENT>(first) | encode<ELEMENT>(second) << (ELEMENT == Element::E2m1 ? 4 : 8);
 }
 
+// Stores take a predicate, as a branch would keep runs from interleaving.
+#define STORE_IF(wanted, what, to, ...) \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p st.global." what "; }" ::"l"(to), "r"(u32(wanted)), __VA_ARGS__)
+
+template <class F> DEVICE void store_scale(const Scales& scales, u32 index, u32 scale, bool wanted) {
+  if constexpr (F::SCALE == Scale::F32) STORE_IF(wanted, "b32 [%0], %2", advanced(static_cast<u32*>(scales.data), index), "r"(scale));
+  else STORE_IF(wanted, "u8 [%0], %2", advanced(static_cast<u8*>(scales.data), index), "r"(scale));
+}
+
 // A run in format F, under its block's scale.
 template <class F>
 struct Encoded {
@@ -96,13 +105,9 @@ struct Encoded {
     else words[0] = pair(0) | pair(1) << 16, words[1] = pair(2) | pair(3) << 16;
   }
 
-  DEVICE void store_codes(char* to) const {
-    if constexpr (F::PER_BYTE == 2) *reinterpret_cast<u32*>(to) = words[0];
-    else *reinterpret_cast<uint2*>(to) = {words[0], words[1]};
-  }
-  DEVICE void store_scale(const Scales& scales, u32 index) const {
-    if constexpr (F::SCALE == Scale::F32) *advanced(static_cast<u32*>(scales.data), index) = scale;
-    else *advanced(static_cast<u8*>(scales.data), index) = scale;
+  DEVICE void store_codes(char* to, bool wanted) const {
+    if constexpr (F::PER_BYTE == 2) STORE_IF(wanted, "b32 [%0], %2", to, "r"(words[0]));
+    else STORE_IF(wanted, "v2.b32 [%0], {%2, %3}", to, "r"(words[0]), "r"(words[1]));
   }
 };
 

@@ -47,7 +47,7 @@ DEVICE Span rows_of(const Pass& pass, u32 matrix) {
 }
 
 // 8 neighbours along the inner axis, as they lie in memory.
-struct Loaded {
+struct alignas(16) Loaded {
   static constexpr u32 PER_WORD = 4 / sizeof(Source), WORDS = 8 / PER_WORD;
   u32 words[WORDS] = {};
 
@@ -90,6 +90,20 @@ struct Square {
         if (outer.first + i < outer.end) loaded[i].load_each(source(i), pass.inner_stride, inner.end - inner.first);
     }
   }
+  // Thread 16a + b trades with thread 16b + a.
+  DEVICE void trade() {
+    __shared__ uint4 chunks[8][256];
+    const u32 a = threadIdx.x / 16, b = threadIdx.x % 16;
+#pragma unroll
+    for (u32 at = 0; at < Loaded::WORDS; at += 4) {
+      if (at) __syncthreads();
+#pragma unroll
+      for (u32 i = 0; i < 8; ++i) chunks[i][16 * a + (a ^ b)] = *reinterpret_cast<uint4*>(loaded[i].words + at);
+      __syncthreads();
+#pragma unroll
+      for (u32 i = 0; i < 8; ++i) *reinterpret_cast<uint4*>(loaded[i].words + at) = chunks[i][16 * b + (a ^ b)];
+    }
+  }
   DEVICE void read(int line, Run& run) const {
 #pragma unroll
     for (int i = 0; i < 8; ++i) run[i] = ACROSS ? loaded[i].at(line) : loaded[line].at(i);
@@ -119,9 +133,12 @@ extern "C" __global__ __launch_bounds__(256) void grouptile_{{kind}}(const __gri
   const u32 inner_tiles = ACROSS ? pass.line_tiles : pass.depth_tiles, outer_tiles = ACROSS ? pass.depth_tiles : pass.line_tiles;
   const u32 inner = blockIdx.x % inner_tiles, outer = blockIdx.x / inner_tiles % outer_tiles, matrix = blockIdx.x / inner_tiles / outer_tiles;
   const u32 top = (ACROSS ? inner : outer) * SIDE + threadIdx.x / 16 * 8, depth = (ACROSS ? outer : inner) * SIDE + threadIdx.x % 16 * 8;
-  const Span rows = GROUPED ? rows_of(pass, matrix) : Span{0, pass.length}, deep{rows.first + depth, rows.end};
-  const Span lines{top, !GROUPED && pass.ends ? pass.start_of(pass.groups) : pass.lines};
-  const Square square(pass, pass.data + matrix * pass.matrix_stride, ACROSS ? deep : lines, ACROSS ? lines : deep);
+  // Neighbouring lanes load along the inner axis, and then work along the depth.
+  const Span rows = GROUPED ? rows_of(pass, matrix) : Span{0, pass.length};
+  const u32 lines = !GROUPED && pass.ends ? pass.start_of(pass.groups) : pass.lines;
+  const Span along_outer{(ACROSS ? rows.first : 0) + outer * SIDE + threadIdx.x / 16 * 8, ACROSS ? rows.end : lines};
+  Square square(pass, pass.data + matrix * pass.matrix_stride, along_outer, {inner * SIDE + threadIdx.x % 16 * 8, ACROSS ? lines : rows.end});
+  if (ACROSS) square.trade();
 
   const float of_square = SQUARE || MEASURES && !BY_LINE ? square.amax() : 0.0f;
   if (MEASURES && !BY_LINE) {
@@ -137,7 +154,11 @@ extern "C" __global__ __launch_bounds__(256) void grouptile_{{kind}}(const __gri
 
   constexpr u32 BLOCK = F::BLOCK ? F::BLOCK : SIDE, RUN_BYTES = 8 / F::PER_BYTE;
   const u32 byte = depth / F::PER_BYTE;
-  const bool has_scale = F::BLOCK ? depth % BLOCK == 0 && (GROUPED || depth < pass.length) : BY_LINE && depth == 0;
+  // The lanes of a block take turns to keep a line's scale, and store them together.
+  constexpr u32 KEEPERS = BLOCK < 64 ? BLOCK / 8 : 8;
+  const u32 keeper = depth % BLOCK / 8, block = depth / BLOCK;
+  const bool has_scale = keeper < KEEPERS && (F::BLOCK ? GROUPED || block * BLOCK < pass.length : BY_LINE && block == 0);
+  u32 kept;
 #pragma unroll
   for (u32 i = 0; i < 8; ++i) {
     Run run;
@@ -150,9 +171,11 @@ extern "C" __global__ __launch_bounds__(256) void grouptile_{{kind}}(const __gri
       continue;
     }
     const Encoded<F> encoded(run, amax, BY_LINE && exists ? wide_scale(pass, matrix, line) : of_all);
-    if (exists && has_scale && (!SQUARE || line % SIDE == 0)) encoded.store_scale(to.scales, to.scales.at(matrix, line, depth / BLOCK));
+    kept = i % KEEPERS == 0 || keeper == i % KEEPERS ? encoded.scale : kept;
+    if (const u32 own = line + 1 - KEEPERS + keeper; (i + 1) % KEEPERS == 0)
+      store_scale<F>(to.scales, to.scales.at(matrix, own, block), kept, has_scale && own < pass.lines && (!SQUARE || own % SIDE == 0));
     char* codes = to.codes + matrix * to.matrix + line * to.pitch + byte;
-    if (exists && pass.stores_whole && byte < pass.width) encoded.store_codes(codes);
+    encoded.store_codes(codes, exists && pass.stores_whole && byte < pass.width);
     if (!exists || pass.stores_whole) continue;
 #pragma unroll
     for (u32 at = 0; at < RUN_BYTES; ++at)

@@ -57,7 +57,7 @@ DEVICE void multiply(Accumulators& acc, const Operands& operands, const Problem&
 #pragma unroll 1
   for (u32 step = 0; step < steps; ++step, cursor.advance()) {
     const u32 stage = ring + cursor.stage;
-    wait_for_copies<0>(), wideners.widen(step, stage, part.rows), __syncthreads();
+    wait_for_copies<0>(), wideners.widen(step, stage, part.rows, [] {}), __syncthreads();
     if (step + 1 < steps) fetch(step + 1, cursor.vacant());
     multiply_stage(acc, cursor, stage + STAGE_BYTES - TABLE_BYTES, warp, part.rows);
   }
