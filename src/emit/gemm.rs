@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::plan::{FRAGMENT_ROWS, PANEL, Plan, Registers, Ring, Side, TICKETS, Walk};
 use crate::quant::Format;
-use crate::schedule::{Claim, Loop, Mix};
+use crate::schedule::{Backend, Claim, Loop, Mix};
 
 /// Few tiles are narrow, so they share their cases, which saves time to compile. The extra rows are never looked at.
 const NARROW_STEP: u32 = 48;
@@ -16,7 +16,7 @@ pub fn holes(plan: &Plan, ring: &Ring) -> Value {
     let (transposed, rows_transposed) = (variant.has_transposed_panels(), variant.has_transposed_rows());
     let [band, col, row] = [Loop::Band, Loop::Col, Loop::Row].map(|level| walk.order.position(level));
     let loops: Vec<_> = walk.order.loops.iter().map(|level| level.word()).collect();
-    let Registers { consumer, helper, filler } = Registers::of(variant);
+    let Registers { consumer, helper, filler, fillers } = ring.registers;
     let [panel_format, row_format] = variant.formats.map(|format| format.map_or("Unquantized", Format::word));
     let [widens_panels, widens_rows] = variant.formats.map(|format| format.is_some() && variant.widens());
     json!({
@@ -53,6 +53,7 @@ pub fn holes(plan: &Plan, ring: &Ring) -> Value {
         "row_format": row_format,
         "widens_panels": widens_panels,
         "widens_rows": widens_rows,
+        "wideners": if variant.backend == Backend::Hopper { fillers } else { 1 },
         "ahead": ring.memory.ahead,
         "panel_scales": variant.panel_scales,
         "table_bytes": ring.memory.table_bytes,

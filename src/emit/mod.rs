@@ -48,7 +48,9 @@ fn registry(backend: &[(&str, &str)]) -> Handlebars<'static> {
 }
 
 static HOPPER: LazyLock<Handlebars> = LazyLock::new(|| {
-    registry(&templates! { "hopper/": ptx dock ring loader gather wideners mma mainloop promoting upright roles stored; })
+    registry(
+        &templates! { "hopper/": ptx dock ring loader gather wideners mma mainloop promoting upright roles stored; },
+    )
 });
 static PORTABLE: LazyLock<Handlebars> =
     LazyLock::new(|| registry(&templates! { "portable/": ptx dock loader mma mainloop widening roles stored; }));

@@ -42,19 +42,22 @@ fn stride_of(name: &str, tensor: &Tensor<Address>) -> Result<usize> {
     Ok(stack(name, &column)?[0].stride)
 }
 
-/// Room for a quantised tensor that only kernels see. Its lines are padded to 16 bytes, and the scales of neighbouring
-/// lines are neighbours, as a GEMM reads them.
+/// Room for a quantised tensor that only kernels see. Its lines are padded to 16 bytes. Where a GEMM reads only one
+/// block's scales at a time, those of neighbouring lines are neighbours.
 pub fn in_workspace(
     workspace: &mut Workspace,
     format: Format,
     [matrices, lines, length]: [usize; 3],
+    is_summed: bool,
 ) -> Result<Quantized<Address>> {
     let per_byte = format.parts().0.per_byte();
     let padded = length.next_multiple_of(ALIGNMENT * per_byte);
     let mut layout = Quantized::layout("the operand", format, &[matrices, lines, padded])?;
     layout.scales =
         Quantized::layout("the operand", format, &[matrices, lines, length.next_multiple_of(per_byte)])?.scales;
-    if let [matrices, lines, blocks] = layout.scales.shape[..] {
+    if let [matrices, lines, blocks] = layout.scales.shape[..]
+        && (is_summed || format.is_promoted())
+    {
         layout.scales = Tensor::new((), layout.scales.dtype, &[matrices, blocks, lines]).transposed();
     }
     layout.try_map("", &mut |_, part| Ok(part.with_data(workspace.take(part.span().next_multiple_of(ALIGNMENT)))))
@@ -69,8 +72,8 @@ impl Draft {
     /// A `Scales`.
     pub fn scales(&mut self, name: &str, tensor: &Quantized<Address>) -> Result<&mut Self> {
         let Quantized { format, scales, tensor_scale, .. } = tensor;
-        if scales.span() / scales.dtype.size() > u32::MAX as usize {
-            refuse!(Argument, "the scales of `{name}` span {} bytes; the limit is 2^32 scales", scales.span());
+        if scales.span() > u32::MAX as usize - 8 {
+            refuse!(Argument, "the scales of `{name}` span {} bytes; the limit is 4 GiB", scales.span());
         }
         let is_empty = scales.count() == 0;
         let [matrix, line, block] = stack(name, scales)?.map(|dimension| if is_empty { 0 } else { dimension.stride });

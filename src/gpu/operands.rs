@@ -93,7 +93,7 @@ impl Readier<'_, '_> {
         let index = self.checked.call.gather.filter(|gather| gather.side == side).map(|gather| gather.index);
         let groups = self.groups.filter(|_| !is_weights);
         let source = Source { name: self.name(side), tensor: &tensor, groups, index, is_summed };
-        let quantized = coded::in_workspace(&mut self.stager.workspace, format, source.extents()?)?;
+        let quantized = coded::in_workspace(&mut self.stager.workspace, format, source.extents()?, is_summed)?;
         if self.checked.sizes.groups > 0 {
             self.stager.converter(false).quantize(&source, &quantized, None)?;
         }
@@ -102,7 +102,7 @@ impl Readier<'_, '_> {
 
     fn coded(&mut self, side: Side, mut quantized: Quantized<Address>) -> Result<Ready> {
         if !quantized.format.is_promoted() {
-            quantized.scales = self.stager.bytes(quantized.scales)?;
+            quantized.scales = self.stager.narrow_scales(quantized.scales)?;
         }
         let (name, values) = (self.name(side), &quantized.values);
         let layout = match (side, self.form()) {

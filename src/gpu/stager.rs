@@ -1,5 +1,6 @@
 //! Finds each tensor a layout that the main kernel can use, by a copy if need be.
 
+use super::coded::stack;
 use super::convert::Converter;
 use super::kernels::Helper;
 use super::launch::Step;
@@ -80,14 +81,21 @@ impl Stager<'_> {
         Ok(packed)
     }
 
-    /// Narrow scales are read an aligned 8 bytes at a time, so the caller's are copied if those would reach past their end.
-    pub fn bytes(&mut self, tensor: Tensor<Address>) -> Result<Tensor<Address>> {
-        let span = tensor.span();
-        if !matches!(tensor.data, Address::Given(DevicePtr(start)) if span > 0 && !(start as usize + span).is_multiple_of(8)) {
-            return Ok(tensor);
+    /// Narrow scales are read an aligned 8 bytes at a time. The caller's are copied if those of a line are not
+    /// neighbours, or if 8 bytes would reach past the last.
+    pub fn narrow_scales(&mut self, scales: Tensor<Address>) -> Result<Tensor<Address>> {
+        let ([batch, line, col], Address::Given(DevicePtr(start))) = (stack("scales", &scales)?, scales.data) else {
+            return Ok(scales);
+        };
+        if scales.count() == 0
+            || (col.stride == 1 || col.extent == 1) && (start as usize + scales.span()).is_multiple_of(8)
+        {
+            return Ok(scales);
         }
-        let all = Layout::matrix(&Tensor::new(tensor.data, DType::U8, &[1, span]));
-        Ok(tensor.with_data(self.repack(all, DType::U8, false, ALIGNMENT, false)?.address))
+        let layout = Layout { batch, line, col, ..Layout::matrix(&Tensor::new(scales.data, DType::U8, &[1, 1])) };
+        let Layout { address, batch, line, .. } = self.repack(layout, DType::U8, false, 8, false)?;
+        let strides = [batch.stride, line.stride, 1][3 - scales.shape.len()..].to_vec();
+        Ok(Tensor { data: address, strides, ..scales })
     }
 
     /// One element, as a float32.

@@ -17,6 +17,7 @@ pub struct Demand<'a> {
     pub panels: u32,
     pub variant: &'a Variant,
     pub stages: Stages,
+    pub registers: Registers,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -49,9 +50,10 @@ impl Demand<'_> {
 
     pub fn stage(&self) -> u32 {
         let rows = match self.variant {
- variant if variant.is_upright() => 128,
- variant if variant.has_transposed_rows() => self.rows.next_multiple_of(64),
- _ => self.rows };
+            variant if variant.is_upright() => 128,
+            variant if variant.has_transposed_rows() => self.rows.next_multiple_of(64),
+            _ => self.rows,
+        };
         128 * (self.panels * PANEL + rows) + self.table_bytes()
     }
 
@@ -83,16 +85,10 @@ impl Demand<'_> {
         let (least, most) =
             if let Stages::Exactly(count) = self.stages { (count.max(3), count) } else { (3, MOST_STAGES) };
         let most = if self.variant.is_upright() { most.max(3) } else { most }; // its product needs them
-        let ahead = if self.queued() <= 6 * KIB {
-            8
-        } else if self.queued() <= 12 * KIB {
-            4
-        } else {
-            2
-        };
-        let (stage, buffers) =
-            (self.stage(), 2 * self.dock.bytes() + self.needs.trays.bytes_for(2) + ahead * self.queued());
-        let barriers = if Registers::of(self.variant).filler > 0 { 32 } else { 16 };
+        let queued = self.registers.fillers * self.queued();
+        let ahead = [8, 4].into_iter().find(|ahead| ahead * queued <= 48 * KIB).unwrap_or(2);
+        let (stage, buffers) = (self.stage(), 2 * self.dock.bytes() + self.needs.trays.bytes_for(2) + ahead * queued);
+        let barriers = if self.registers.fillers > 0 { 32 } else { 16 };
         let tables = 2 * self.hoisted() + TICKETS * (32 + 8) + MOST_STAGES * barriers + 8;
         let ring_bytes = limit.saturating_sub(buffers + tables) / KIB * KIB;
         if ring_bytes < least * stage {

@@ -33,27 +33,33 @@ pub struct Ring {
     pub step: u32,
     pub stages: Stages,
     pub memory: Memory,
+    pub registers: Registers,
     pub claim: Claim,
     pub heights: Heights,
 }
 
 /// What a thread of each of Hopper's warpgroups takes, with `setmaxnreg`.
+#[derive(Clone, Copy, Debug)]
 pub struct Registers {
     pub consumer: u32,
     pub helper: u32,
-    /// Of the fourth, which gathers or widens an operand.
+    /// Of those that gather or widen an operand, and their number.
     pub filler: u32,
+    pub fillers: u32,
 }
 
 impl Registers {
-    /// Three warpgroups are launched with 168 each, and four with 128.
-    const USUAL: Self = Self { consumer: 232, helper: 40, filler: 0 };
-    const GATHERING: Self = Self { consumer: 224, helper: 40, filler: 24 };
-    const WIDENING: Self = Self { consumer: 200, helper: 40, filler: 72 };
+    /// Three warpgroups are launched with 168 each, four with 128, and five with 96.
+    const USUAL: Self = Self { consumer: 232, helper: 40, filler: 0, fillers: 0 };
+    const GATHERING: Self = Self { consumer: 224, helper: 40, filler: 24, fillers: 1 };
+    const WIDENING: Self = Self { consumer: 200, helper: 40, filler: 72, fillers: 1 };
+    const WIDENING_TWICE: Self = Self { consumer: 144, helper: 40, filler: 72, fillers: 2 };
 
-    pub fn of(variant: &Variant) -> Self {
+    /// The consumers can spare a second widener its registers if their tile is so many rows lower than it might be.
+    fn of(variant: &Variant, spare_rows: u32) -> Self {
         match variant.gathers {
             Some(_) => Self::GATHERING,
+            None if variant.widens() && variant.formats[1].is_none() && spare_rows >= 64 => Self::WIDENING_TWICE,
             None if variant.widens() => Self::WIDENING,
             None => Self::USUAL,
         }
@@ -101,7 +107,8 @@ pub fn choose(
     let registers = partials.chain(staged).sum::<u32>() + tables as u32 + temporaries;
     let (cost, is_hopper) = (8 * units * hoisted.element_cost, variant.backend == Backend::Hopper);
     let is_light = totals.is_empty() && trays.bytes == 0 && cost <= LIGHT_COST && registers <= 28;
-    let unrolled = is_light && variant.form != Form::Stored && !variant.is_upright() && (!is_hopper || cost <= TRIVIAL_COST);
+    let unrolled =
+        is_light && variant.form != Form::Stored && !variant.is_upright() && (!is_hopper || cost <= TRIVIAL_COST);
 
     let mut dock = Dock { streams, buffers: 0, parcel: units, unrolled };
     if dock.buffer_bytes() > 8 * KIB {
@@ -184,18 +191,19 @@ fn gemm(variant: &Variant, needs: &Needs, mut dock: Dock, tallest: u32) -> Resul
         (false, _) => (tallest - 2 * SUBTILE).max(64),
     };
     let mut rows = lines.tile.map_or(Ok(tallest), |tile| rows_of(tile, needs.grain))?.min(tallest);
-    let memory = loop {
+    let (memory, registers) = loop {
         // The copy engine loads a weight gradient's rows in blocks of 64.
         if is_hopper && is_wgrad && rows > 64 {
             rows -= rows % 64;
         }
-        let demand = Demand { needs, dock: &dock, rows, panels, variant, stages };
+        let registers = Registers::of(variant, tallest - rows);
+        let demand = Demand { registers, needs, dock: &dock, rows, panels, variant, stages };
         match demand.fit() {
             // A fourth stage is worth more than a taller tile.
             Ok(memory) if serves_two && panels > 1 && rows > 128 && memory.ring_bytes < 4 * demand.stage() => {
                 rows -= needs.grain
             }
-            Ok(memory) => break memory,
+            Ok(memory) => break (memory, registers),
             Err(_) if lines.buffers.is_none() && dock.buffers > 2 => dock.buffers -= 1,
             Err(_) if asked.is_none() && panels > 1 => panels = 1,
             Err(_) if (lines.tile.is_none() || asked != panels_asked) && rows > SUBTILE => rows -= SUBTILE,
@@ -215,7 +223,7 @@ fn gemm(variant: &Variant, needs: &Needs, mut dock: Dock, tallest: u32) -> Resul
         Heights::Fitted if !is_hopper && rows % SUBTILE == 0 => SUBTILE,
         Heights::Fitted => FRAGMENT_ROWS,
     };
-    let ring = Ring { panels, step, stages, memory, claim: lines.claim.unwrap_or(Claim::Dynamic), heights };
+    let ring = Ring { panels, step, stages, memory, registers, claim: lines.claim.unwrap_or(Claim::Dynamic), heights };
     let walk = Walk {
         max_rows: rows,
         // An upright tile takes as long as its 64s of rows.

@@ -58,9 +58,7 @@ impl Shape {
             (false, _) => 1,
             (true, Some(Side::Rows)) => 2,
             // Widening takes longer than the loads that a cluster would share.
-            (true, _) if plan.variant.widens() => {
-                checked.lines.cluster.unwrap_or(1)
-            }
+            (true, _) if plan.variant.widens() => checked.lines.cluster.unwrap_or(1),
             (true, _) => checked.lines.cluster.unwrap_or(cost::cluster(across)),
         };
         let (cluster_cols, col_tiles) = (tile_cols * (cluster * panels) as usize, across.div_ceil(cluster as usize));

@@ -36,6 +36,8 @@ DEVICE void share(u32 blocks, u32 to, const TensorMap& map, Coordinates at, Barr
                ::"r"(to), "l"(&map), "r"(address(&barrier)), "r"(at.a), "r"(at.b), "r"(at.c), "r"(at.d), "r"(at.e) : "memory");
 }
 
+constexpr u32 USUAL_CLUSTER = WIDENS_PANELS || WIDENS_ROWS ? 1 : 2;
+
 // The loads of one stage of one block.
 struct Loader {
   const Operands& operands;
@@ -114,11 +116,11 @@ struct Loader {
         load_panel(col, halves, to + panel * PANEL_BYTES), bytes += halves * PANEL_BYTES / 2;
       }
     }
-    if constexpr (!GATHERS_ROWS && !WIDENS_ROWS) load_rows(WHOLE ? 2 : p.cluster, height, to + PANELS * PANEL_BYTES);
+    if constexpr (!GATHERS_ROWS && !WIDENS_ROWS) load_rows(WHOLE ? USUAL_CLUSTER : p.cluster, height, to + PANELS * PANEL_BYTES);
     arrive_expecting(full, bytes);
   }
 };
 
 DEVICE bool is_whole(const Problem& p, const Ticket& t, u32 rank) {
-  return p.cluster == 2 && halves_at(p, t.part(rank, PANELS - 1).col) == 2 && (!ROWS_TRANSPOSED || t.height() == MAX_ROWS);
+  return p.cluster == USUAL_CLUSTER && halves_at(p, t.part(rank, PANELS - 1).col) == 2 && (!ROWS_TRANSPOSED || t.height() == MAX_ROWS);
 }

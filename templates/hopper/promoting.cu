@@ -41,26 +41,29 @@ DEVICE void multiply_stages(Accumulators& acc, const Problem& p, const Ticket& t
   constexpr u32 FRAGMENTS = HEIGHT / FRAGMENT_ROWS, BYTES = stage_bytes(HEIGHT);
   const u32 end = t.stage + t.steps(p);
   u32 stage = t.stage, head = t.head + BYTES > RING_BYTES ? 0 : t.head;
+  auto table = [&] { return address(SHARED.ring + head + BYTES - TABLE_BYTES); };
   Partial partials[2] = {};
+  RowScales of_rows[FRAGMENTS];
   wait(SHARED.full[stage % STAGES], stage / STAGES);
+#pragma unroll
+  for (u32 at = 0; at < FRAGMENTS; ++at) of_rows[at].load(table(), at);
 #pragma unroll 1
   do {
     const u32 panel = Panel::at(SHARED.ring + head + consumer % PANELS * PANEL_BYTES), rows = Rows::at(SHARED.ring + head + PANELS * PANEL_BYTES);
-    const u32 table = address(SHARED.ring + head + BYTES - TABLE_BYTES);
+    const ColumnScales of_cols(table(), consumer % PANELS, threadIdx.x / 32 % 4);
     multiply_half<HEIGHT>(partials[0], panel, rows), multiply_half<HEIGHT>(partials[1], panel + PANEL_BYTES / 2 / 16, rows);
-    const ColumnScales of_cols(table, consumer % PANELS, threadIdx.x / 32 % 4);
-    RowScales of_rows[FRAGMENTS];
+    await_half<1>(partials[0]);
 #pragma unroll
-    for (u32 at = 0; at < FRAGMENTS; ++at) of_rows[at].load(table, at);
-    auto promote_half = [&](u32 half) {
+    for (u32 at = 0; at < FRAGMENTS; ++at) promote(acc[0] + 8 * at, partials[0] + 8 * at, of_cols.of[0], of_rows[at]);
+    pin(acc[0]);
+    if (++stage != end) head = head + 2 * BYTES > RING_BYTES ? 0 : head + BYTES, wait(SHARED.full[stage % STAGES], stage / STAGES);
+    await_half<0>(partials[1]);
+    if (stage != end) release(p, stage - 1);
+    // Loads wait long for the tensor cores, so each scale is asked for as soon as its register is free.
 #pragma unroll
-      for (u32 at = 0; at < FRAGMENTS; ++at) promote(acc[half] + 8 * at, partials[half] + 8 * at, of_cols.of[half], of_rows[at]);
-    };
-    await_half<1>(partials[0]), promote_half(0), pin(acc[0]);
-    head = head + 2 * BYTES > RING_BYTES ? 0 : head + BYTES;
-    if (++stage != end) wait(SHARED.full[stage % STAGES], stage / STAGES);
-    await_half<0>(partials[1]), release(p, stage - 1), promote_half(1);
+    for (u32 at = 0; at < FRAGMENTS; ++at) promote(acc[1] + 8 * at, partials[1] + 8 * at, of_cols.of[1], of_rows[at]), of_rows[at].load(table(), at);
   } while (stage != end);
+  release(p, end - 1);
 }
 
 // A half without columns is multiplied like any other, from whatever lies in its place.

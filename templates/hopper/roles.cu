@@ -34,6 +34,9 @@ DEVICE void produce(const Operands& operands, const Problem& p, u32 rank) {
     if (!t.tile.rows) return admit_next_kernel();
     const u32 bytes = stage_bytes(t.height()), steps = t.steps(p);
     const bool whole = is_whole(p, t, rank);
+{{#if (eq promotes true)}}
+    const Tables tables(operands.quantized, p, t.part(rank, 0), t.start);
+{{/if}}
 #pragma unroll 1
     for (u32 step = 0; step < steps; ++step, ++stage, head += bytes) {
       if (step == max(steps, LEAD) - LEAD && rank == 0 && elect()) arrive(SHARED.wanted);
@@ -53,7 +56,6 @@ DEVICE void produce(const Operands& operands, const Problem& p, u32 rank) {
         else loader.load<false>(address(SHARED.ring + head));
       }
 {{#if (eq promotes true)}}
-      const Tables tables{operands.quantized[0].scales, operands.quantized[1].scales, p, t.part(rank, 0), first_matrix(t.tile, t.start)};
       tables.fill(address(SHARED.ring + head + bytes - TABLE_BYTES), min(step, (max(t.depth(p), 1) - 1) / DEPTH));
       arrive_once_copied(SHARED.full[stage % STAGES]);
 {{/if}}
@@ -132,7 +134,7 @@ void {{entry}}(const __grid_constant__ Arguments arguments, const __grid_constan
 {{else if (eq widens true)}}
   } else if (warp >= 12) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 {{registers.filler}};");
-    widen(operands, p, rank);
+    widen(operands, p, rank, warp / 4 - 3);
 {{/if}}
   } else {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 {{registers.helper}};");

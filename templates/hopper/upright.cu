@@ -32,6 +32,8 @@ template <int PENDING> DEVICE void await_half(Partial& partial) {
 }
 // Keeps the arithmetic that made these sums from sinking past a wait.
 DEVICE void pin(Partial& partial) { asm volatile("" : PARTIALS); }
+// Frees a sum's register from the place that a wide store needs, where it might share a bank with its partial sum.
+DEVICE float loose(float sum) { return sum + 0.0f; }
 
 DEVICE void sync_consumers() { asm volatile("bar.sync 5, 256;" ::: "memory"); }
 
@@ -63,7 +65,7 @@ struct Product {
 #pragma unroll
       for (u32 i = 0; i < 32; ++i) {
         const float* own = acc[i / 8] + i % 8 / 2 * 8 + i % 2;
-        store_floats(to + chunk(i / 2, lane / 4, lane % 4 * 2 + i % 2), {own[0], own[4], own[2], own[6]});
+        store_floats(to + chunk(i / 2, lane / 4, lane % 4 * 2 + i % 2), {loose(own[0]), loose(own[4]), loose(own[2]), loose(own[6])});
       }
     }
     sync_consumers();
@@ -82,32 +84,34 @@ struct Product {
     const u32 own_line = PANELS * PANEL_BYTES + (16 * warp + lane % 16) * 128 + (lane / 16 ^ lane % 8) * 16;
     u32 stage = t.stage, head = head_of(stage);
     Slices rows;
-    auto read_rows = [&] {
+    float of_rows[2], of_cols[4];
+    auto read = [&] {
 #pragma unroll
       for (u32 slice = 0; slice < 4; ++slice) load_matrices(head + (own_line ^ 32 * slice), rows[slice]);
+      of_rows[0] = __uint_as_float(load_word(head + own_scale)), of_rows[1] = __uint_as_float(load_word(head + own_scale + 8));
+      load_floats(head + BYTES - TABLE_BYTES + 4 * MAX_ROWS, of_cols);
     };
     Partial partials[2] = {};
-    wait(SHARED.full[stage % STAGES], stage / STAGES), read_rows();
+    wait(SHARED.full[stage % STAGES], stage / STAGES), read();
 #pragma unroll 1
     for (u32 left = t.steps(p); left--; ++stage) {
       const u32 halves = head % (1 << 18) / 16 | u32(Panel::FIXED);
       auto start = [&](u32 half) { multiply_half(partials[half % 2], rows, halves + half * PANEL_BYTES / 2 / 16); };
-      start(0), start(1);
-      const float of_rows[2] = {__uint_as_float(load_word(head + own_scale)), __uint_as_float(load_word(head + own_scale + 8))};
-      float of_cols[4];
-      load_floats(head + BYTES - TABLE_BYTES + 4 * MAX_ROWS, of_cols);
-      auto promote = [&](u32 half) {
+      auto scales_of = [&](u32 half) { return float2{of_cols[half * PANEL_SCALES / 2] * of_rows[0], of_cols[half * PANEL_SCALES / 2] * of_rows[1]}; };
+      auto promote = [&](u32 half, float2 scales) {
 #pragma unroll
-        for (u32 i = 0; i < 32; ++i) acc[half][i] = fmaf(partials[half % 2][i], of_cols[half * PANEL_SCALES / 2] * of_rows[i / 2 % 2], acc[half][i]);
+        for (u32 i = 0; i < 32; ++i) acc[half][i] = fmaf(partials[half % 2][i], i / 2 % 2 ? scales.y : scales.x, acc[half][i]);
       };
-      await_half<1>(partials[0]), promote(0), start(2);
-      await_half<1>(partials[1]), promote(1), start(3);
-      await_half<1>(partials[0]), promote(2), pin(acc[2]);
+      start(0), start(1);
+      await_half<1>(partials[0]), promote(0, scales_of(0)), start(2);
+      await_half<1>(partials[1]), promote(1, scales_of(1)), start(3);
+      await_half<1>(partials[0]), promote(2, scales_of(2)), pin(acc[2]);
+      const float2 last = scales_of(3);
       if (left) head = head + BYTES == address(SHARED.ring) + HELD * BYTES ? address(SHARED.ring) : head + BYTES;
       wait(SHARED.full[(stage + (left > 0)) % STAGES], (stage + (left > 0)) / STAGES);
       await_half<0>(partials[1]);
       if (left >= KEPT_STAGES) release(p, stage);
-      read_rows(), promote(3);
+      read(), promote(3, last);
     }
   }
 

@@ -4,31 +4,38 @@
 
 constexpr u32 PANEL_SCALES = {{panel_scales}};  // one, one for each half, or one for each column
 
-DEVICE void copy_word(u32 to, const float* from) { asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory"); }
+DEVICE void copy_word(u32 to, const char* from) { asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory"); }
 
 // A thread's four rows of each fragment lie side by side.
 DEVICE u32 place_in_table(u32 row) { return row / 16 * 16 + row % 8 / 2 * 4 + row % 16 / 8 * 2 + row % 2; }
 
 // One warp fills the tables of a block's tile. Past the tile's edges it repeats the last scale.
 struct Tables {
-  static constexpr u32 COUNT = PANELS * PANEL_SCALES;
+  static constexpr u32 COUNT = PANELS * PANEL_SCALES, ROW_COPIES = ceil_div(MAX_ROWS, 32), COL_COPIES = ceil_div(COUNT, 32);
   const Scales &of_panels, &of_rows;
-  const Problem& p;
-  Tile tile;
-  u32 matrix;
+  u32 rows[ROW_COPIES], cols[COL_COPIES];  // the bytes to each of the lane's scales, in the first block
+
+  DEVICE Tables(const Quantized (&operands)[2], const Problem& p, const Tile& tile, u32 start)
+      : of_panels(operands[0].scales), of_rows(operands[1].scales) {
+    const u32 matrix = first_matrix(tile, start);
+#pragma unroll
+    for (u32 i = 0; i < ROW_COPIES; ++i) rows[i] = 4 * of_rows.at(matrix, tile.row + min(32 * i + lane_id(), tile.rows - 1), 0);
+#pragma unroll
+    for (u32 i = 0; i < COL_COPIES; ++i) {
+      const u32 at = (32 * i + lane_id()) * (128 / PANEL_SCALES), col = min(tile.col + at / 128 * TILE_COLS + at % TILE_COLS, p.cols - 1);
+      cols[i] = 4 * of_panels.at(matrix, line_of(p, col, at % 128 / TILE_COLS), 0);
+    }
+  }
 
   DEVICE void fill(u32 table, u32 block) const {
-    const u32 lane = lane_id(), rows = of_rows.at(matrix, tile.row, block);
+    const char* from_rows = static_cast<const char*>(of_rows.data) + 4 * block * of_rows.block;
+    const char* from_cols = static_cast<const char*>(of_panels.data) + 4 * block * of_panels.block;
 #pragma unroll
-    for (u32 first = 0; first < MAX_ROWS; first += 32)
-      if (first + 32 <= MAX_ROWS || lane < 16)
-        copy_word(table + 4 * (first + place_in_table(lane)), advanced(static_cast<const float*>(of_rows.data), rows + min(first + lane, tile.rows - 1) * of_rows.line));
+    for (u32 i = 0; i < ROW_COPIES; ++i)
+      if (32 * i + lane_id() < MAX_ROWS) copy_word(table + 4 * (32 * i + place_in_table(lane_id())), from_rows + rows[i]);
 #pragma unroll
-    for (u32 first = 0; first < COUNT; first += 32) {
-      const u32 at = (first + lane) * (128 / PANEL_SCALES), col = min(tile.col + at / 128 * TILE_COLS + at % TILE_COLS, p.cols - 1);
-      const u32 index = of_panels.at(matrix, line_of(p, col, at % 128 / TILE_COLS), block);
-      if (first + lane < COUNT) copy_word(table + 4 * (MAX_ROWS + first + lane), advanced(static_cast<const float*>(of_panels.data), index));
-    }
+    for (u32 i = 0; i < COL_COPIES; ++i)
+      if (32 * i + lane_id() < COUNT) copy_word(table + 4 * (MAX_ROWS + 32 * i + lane_id()), from_cols + cols[i]);
   }
 };
 

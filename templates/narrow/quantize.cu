@@ -76,10 +76,13 @@ struct Square {
   Loaded loaded[8];
 
   DEVICE Square(const Pass& pass, const Source* matrix, Span outer, Span inner) {
-    auto source = [&](u32 i) {
-      const u32 at = outer.first + i;
-      return matrix + (pass.index ? u32(__ldg(pass.index + at)) : at) * pass.outer_stride + inner.first * pass.inner_stride;
-    };
+    u32 places[8];  // all first, or each load would wait for the one before
+#pragma unroll
+    for (u32 i = 0; i < 8; ++i) places[i] = pass.index && outer.first + i < outer.end ? __ldg(pass.index + outer.first + i) : outer.first + i;
+#pragma unroll
+    for (u32 i = 0; i < 8; ++i) asm volatile("" : "+r"(places[i]));
+    __syncwarp();
+    auto source = [&](u32 i) { return matrix + places[i] * pass.outer_stride + inner.first * pass.inner_stride; };
     if (pass.loads_whole && inner.first + 8 <= inner.end) {
 #pragma unroll
       for (u32 i = 0; i < 8; ++i)

@@ -73,20 +73,21 @@ DEVICE void copy_eight_if(bool wanted, u32 to, const u64* from) {
                ::"r"(to), "l"(from), "r"(u32(wanted)) : "memory");
 }
 
-constexpr u32 AHEAD = {{ahead}};  // stages whose codes are queued
+constexpr u32 WIDENERS = {{wideners}};  // so many take turns at the stages
+constexpr u32 AHEAD = {{ahead}};     // turns whose codes are queued
 
 // One thread's share of a panel, or of a tile's rows: the same granule of every STRIDE-th line of the stage.
 // A TRANSPOSED panel has lines along the product's depth, and its blocks run along the columns.
 //
 // The codes wait in a *queue* in shared memory, where each thread has its own places. Registers would not do: a wait
 // for one load to a register is a wait for the later ones too. A scale comes with the aligned 8 bytes round it, which
-// often serve the next steps as well.
+// serve the next turns as well if its line RUNS along the depth.
 template <class F, bool IS_PANEL, u32 THREADS>
 struct Widener {
-  static constexpr bool TRANSPOSED = IS_PANEL && PANELS_TRANSPOSED;
+  static constexpr bool TRANSPOSED = IS_PANEL && PANELS_TRANSPOSED, RUNS = !TRANSPOSED && !WGRAD;
   static constexpr u32 ELEMENTS = Granule<F>::ELEMENTS, SCALES = Granule<F>::SCALES, BLOCK = SCALES ? F::BLOCK : DEPTH;
   static constexpr u32 ACROSS = DEPTH / ELEMENTS, STRIDE = THREADS / ACROSS, COUNT = ceil_div(IS_PANEL ? 128 : MAX_ROWS, STRIDE);
-  static constexpr u32 SLOT_BYTES = COUNT * THREADS * (16 + 8 * SCALES), BYTES = AHEAD * SLOT_BYTES;
+  static constexpr u32 SLOT_BYTES = COUNT * THREADS * 16, CIRCLE = 8 * AHEAD, BYTES = AHEAD * SLOT_BYTES + COUNT * SCALES * THREADS * CIRCLE;
   struct Held { Granule<F> granules[COUNT]; };
 
   const Codes& codes;
@@ -98,61 +99,62 @@ struct Widener {
   i32 lines_left, elements_left;
 
   static DEVICE u32 thread() { return threadIdx.x % THREADS; }
+  DEVICE u32 block_stride() const { return WGRAD ? scales.block : 1; }
 
-  DEVICE Widener(const Quantized& operand, const Problem& p, const Tile& tile, u32 matrix, u32 length, u32 queue)
+  DEVICE Widener(const Quantized& operand, const Problem& p, const Tile& tile, u32 matrix, u32 depth, u32 length, u32 queue)
       : codes(operand.codes), scales(operand.scales), p(p), queue(queue) {
-    const u32 within = thread() / ACROSS, element = TRANSPOSED * tile.col + thread() % ACROSS * ELEMENTS;
+    const u32 within = TRANSPOSED * depth + thread() / ACROSS, element = (TRANSPOSED ? tile.col : depth) + thread() % ACROSS * ELEMENTS;
     const u32 line = TRANSPOSED ? within : IS_PANEL ? line_of(p, tile.col + within, 0) : tile.row + within;
     granule = matrix * codes.matrix + line * codes.line + element / ELEMENTS;
-    byte = u64(scales.data) % 8 + matrix * scales.matrix + line * scales.line + element / BLOCK * scales.block;
+    byte = u64(scales.data) % 8 + matrix * scales.matrix + line * scales.line + element / BLOCK * block_stride();
     lines_left = (TRANSPOSED ? length : IS_PANEL ? p.cols - tile.col : tile.rows) - within, elements_left = (TRANSPOSED ? p.cols : length) - element;
   }
 
-  // How far granule `i` of a step lies from the first: so many lines of the stage, which may be more of the operand's.
+  // How far granule `i` of a turn lies from the first: so many lines of the stage, which may be more of the operand's.
   struct Offset { u32 within, lines, elements; };
-  DEVICE Offset offset_of(u32 step, u32 i) const {
-    const u32 at = i * STRIDE, depth = step * DEPTH;
+  DEVICE Offset offset_of(u32 turn, u32 i) const {
+    const u32 at = i * STRIDE, depth = turn * WIDENERS * DEPTH;
     if constexpr (TRANSPOSED) return {depth + at % DEPTH, depth + at % DEPTH, at / DEPTH * 64};
     else if constexpr (IS_PANEL) return {at % TILE_COLS, line_of(p, at % TILE_COLS, at / TILE_COLS), depth};
     else return {at, at, depth};
   }
   DEVICE bool exists(Offset by, u32 scale = 0) const { return i32(by.within) < lines_left && i32(by.elements + scale * BLOCK) < elements_left; }
-  DEVICE u32 codes_in_queue(u32 step, u32 i) const { return queue + step % AHEAD * SLOT_BYTES + 16 * (i * THREADS + thread()); }
+  DEVICE u32 codes_in_queue(u32 turn, u32 i) const { return queue + turn % AHEAD * SLOT_BYTES + 16 * (i * THREADS + thread()); }
 
-  // Each new 8 bytes of scales take the next slot.
-  struct Queued { u32 byte, queued; bool is_new; };
-  DEVICE Queued scale_of(u32 step, u32 i, u32 scale) const {
-    const Offset by = offset_of(0, i);
-    const u32 first = byte + by.lines * scales.line + (by.elements / BLOCK + scale) * scales.block;
-    const u32 pace = TRANSPOSED ? DEPTH * scales.line : DEPTH / BLOCK * scales.block, passed = first % 8 + step * min(pace, 8);
-    const u32 own = 8 * ((2 * COUNT + i * SCALES + scale) * THREADS + thread());
-    return {first + step * pace, queue + passed / 8 % AHEAD * SLOT_BYTES + own, step == 0 || passed % 8 < pace};
+  // The thread's copies of a scale go round a circle, which starts at another bank than its neighbours'.
+  struct Queued { u32 byte, place; bool is_new; };
+  DEVICE Queued scale_of(u32 turn, u32 i, u32 scale) const {
+    const Offset by = offset_of(turn, i);
+    const u32 own = byte + by.lines * scales.line + (by.elements / BLOCK + scale) * block_stride();
+    const u32 circle = queue + AHEAD * SLOT_BYTES + CIRCLE * ((i * SCALES + scale) * THREADS + thread());
+    const u32 round = (RUNS ? own : 8 * turn + own % 8) + thread() * CIRCLE / 128 * 8;
+    return {own, circle + round % CIRCLE, !RUNS || turn == 0 || own % 8 < WIDENERS * DEPTH / BLOCK};
   }
 
-  DEVICE void fetch(u32 step) const {
+  DEVICE void fetch(u32 turn) const {
 #pragma unroll
     for (u32 i = 0; i < COUNT; ++i) {
-      const Offset by = offset_of(step, i);
+      const Offset by = offset_of(turn, i);
       const u32 along = WGRAD ? by.elements / 128 * codes.matrix + by.elements % 128 / ELEMENTS : by.elements / ELEMENTS;
-      copy_granule(codes_in_queue(step, i), codes.data + (granule + by.lines * codes.line + along), exists(by));
+      copy_granule(codes_in_queue(turn, i), codes.data + (granule + by.lines * codes.line + along), exists(by));
 #pragma unroll
       for (u32 scale = 0; scale != SCALES; ++scale) {
-        const Queued at = scale_of(step, i, scale);
-        copy_eight_if(at.is_new && exists(by, scale), at.queued, reinterpret_cast<const u64*>(u64(scales.data) & ~7ull) + at.byte / 8);
+        const Queued at = scale_of(turn, i, scale);
+        copy_eight_if(at.is_new && exists(by, scale), at.place & ~7, reinterpret_cast<const u64*>(u64(scales.data) & ~7ull) + at.byte / 8);
       }
     }
   }
 
   // What lies past an edge reads as zero.
-  DEVICE Held read(u32 step) const {
+  DEVICE Held read(u32 turn) const {
     Held held;
 #pragma unroll
     for (u32 i = 0; i < COUNT; ++i) {
-      load_floats(codes_in_queue(step, i), reinterpret_cast<float*>(held.granules[i].words));
+      load_floats(codes_in_queue(turn, i), reinterpret_cast<float*>(held.granules[i].words));
 #pragma unroll
       for (u32 scale = 0; scale != SCALES; ++scale) {
-        const Queued at = scale_of(step, i, scale);
-        held.granules[i].scales[scale] = load_byte_if(exists(offset_of(step, i), scale), at.queued + at.byte % 8);
+        const Queued at = scale_of(turn, i, scale);
+        held.granules[i].scales[scale] = load_byte_if(exists(offset_of(turn, i), scale), at.place);
       }
     }
     return held;
@@ -179,7 +181,7 @@ template <bool IS_PANEL, u32 THREADS>
 struct Widener<Unquantized, IS_PANEL, THREADS> {
   static constexpr u32 BYTES = 0;
   struct Held {};
-  DEVICE Widener(const Quantized&, const Problem&, const Tile&, u32, u32, u32) {}
+  DEVICE Widener(const Quantized&, const Problem&, const Tile&, u32, u32, u32, u32) {}
   DEVICE void fetch(u32) const {}
   DEVICE Held read(u32) const { return {}; }
   DEVICE void store(Held, u32, u32) const {}
@@ -194,16 +196,16 @@ struct Wideners {
   OfRows rows;
 
   static DEVICE u32 own_panel() { return threadIdx.x / 128 % PANELS; }
-  DEVICE Wideners(const Quantized (&operands)[2], const Problem& p, const Tile& part, u32 start, u32 steps, Queue& queue)
-      : panel(operands[0], p, part, first_matrix(part, start), WGRAD ? steps * DEPTH : p.k, address(queue) + OfRows::BYTES + own_panel() * OfPanel::BYTES),
-        rows(operands[1], p, part, first_matrix(part, start), WGRAD ? steps * DEPTH : p.k, address(queue)) {}
+  DEVICE Wideners(const Quantized (&operands)[2], const Problem& p, const Tile& part, u32 start, u32 first, u32 steps, Queue& queue)
+      : panel(operands[0], p, part, first_matrix(part, start), first * DEPTH, WGRAD ? steps * DEPTH : p.k, address(queue) + OfRows::BYTES + own_panel() * OfPanel::BYTES),
+        rows(operands[1], p, part, first_matrix(part, start), first * DEPTH, WGRAD ? steps * DEPTH : p.k, address(queue)) {}
 
-  DEVICE void fetch(u32 step) const { panel.fetch(step), rows.fetch(step); }
+  DEVICE void fetch(u32 turn) const { panel.fetch(turn), rows.fetch(turn); }
 
   // `meanwhile` runs while the panel's codes come from the queue.
-  template <class Meanwhile> DEVICE void widen(u32 step, u32 stage, u32 height, Meanwhile meanwhile) const {
-    const OfPanel::Held held = panel.read(step);
+  template <class Meanwhile> DEVICE void widen(u32 turn, u32 stage, u32 height, Meanwhile meanwhile) const {
+    const OfPanel::Held held = panel.read(turn);
     meanwhile();
-    panel.store(held, stage + own_panel() * PANEL_BYTES, 128), rows.store(rows.read(step), stage + PANELS * PANEL_BYTES, height);
+    panel.store(held, stage + own_panel() * PANEL_BYTES, 128), rows.store(rows.read(turn), stage + PANELS * PANEL_BYTES, height);
   }
 };

@@ -35,7 +35,7 @@ DEVICE void multiply(Accumulators& acc, const Operands& operands, const Problem&
                      u32 warp, Meanwhile meanwhile) {
   const Tile part = own_part(job.tile);
   const u32 steps = ceil_div(depth_of(p, job), DEPTH);
-  const Wideners wideners(operands.quantized, p, part, job.start, steps, queue);
+  const Wideners wideners(operands.quantized, p, part, job.start, 0, steps, queue);
   Loader loader(operands, p, job, ring, 0, p.k);
   auto fetch = [&](u32 step, u32 stage) {
     wideners.fetch(step);
@@ -43,8 +43,7 @@ DEVICE void multiply(Accumulators& acc, const Operands& operands, const Problem&
     for (u32 box = 0; box < Loader::boxes(MAX_ROWS); ++box)
       if (!(box < Loader::PANEL_BOXES ? WIDENS_PANELS : WIDENS_ROWS)) loader.load_box(FRAYED, stage, box);
 {{#if (eq promotes true)}}
-    const Tables tables{operands.quantized[0].scales, operands.quantized[1].scales, p, job.tile, first_matrix(part, job.start)};
-    if (threadIdx.x < 32) tables.fill(ring + stage + STAGE_BYTES - TABLE_BYTES, step * DEPTH / 128);
+    if (threadIdx.x < 32) Tables(operands.quantized, p, job.tile, job.start).fill(ring + stage + STAGE_BYTES - TABLE_BYTES, step * DEPTH / 128);
 {{/if}}
     loader.end_stage();
   };

@@ -82,6 +82,19 @@ def test_stored_weights_can_be_read_transposed(of_x, of_w, device):
         assert_equal(got, expected.bfloat16().double())
 
 
+@pytest.mark.parametrize(("of_x", "of_w"), [FORMATS[0], *FORMATS[3:6]])
+def test_low_tiles_and_odd_strides_give_the_same_sums(of_x, of_w, device):
+    def scattered(part):
+        return torch.stack([part.view(torch.uint8) if part.itemsize == 1 else part] * 3, -1).view(part.dtype)[..., 1]
+
+    offs = gt.offsets(SIZES, device)
+    for n, k in [(200, 64), (136, 1474)]:
+        x, w = small(of_x, ROWS, k, device=device), small(of_w, len(SIZES), n, k, device=device, seed=1)
+        for view in (w, gt.Quantized(of_w, *map(scattered, w.parts))):
+            got = gt.grouped_linear(x, view, offs, PRODUCT, schedule="tile 48 x 128; stages 2")
+            assert_equal(got, per_group(wide(x), wide(w)))
+
+
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp4", "nvfp4"])
 def test_every_code_is_widened_exactly(format, device):
     codes = BYTES if "fp4" in format else BYTES.where(BYTES % 128 != 127, 0).view(torch.float8_e4m3fn)
