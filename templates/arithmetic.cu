@@ -10,7 +10,7 @@ DEVICE float rough_reciprocal(float x) {
 // one for each address and two for each division, so what runs during a product is spelt with these instead.
 
 template <class T> DEVICE T* advanced(T* pointer, u32 index) {
-  constexpr u32 SHIFT = sizeof(T) == 16 ? 4 : sizeof(T) == 8 ? 3 : sizeof(T) / 2;
+  constexpr u32 SHIFT = sizeof(T) == 8 ? 3 : sizeof(T) / 2;
   asm("{ .reg .u32 low, high; .reg .pred carry; mov.b64 {low, high}, %0; add.u32 low, low, %1; add.u32 high, high, %2;"
       "setp.lt.u32 carry, low, %1; @carry add.u32 high, high, 1; mov.b64 %0, {low, high}; }"  // ptxas sees through `addc`
       : "+l"(pointer) : "r"(index << SHIFT), "r"(u32(u64(index) >> (32 - SHIFT))));

@@ -3,7 +3,7 @@
 constexpr u32 PANELS = {{panels}};    // of 128 product columns in a block's tile, each for one warpgroup
 constexpr u32 STEP = {{step}};        // tile heights are its multiples
 constexpr u32 DEPTH = {{depth}};      // of one stage, along the products
-constexpr u32 PANEL_BYTES = 128 * 128, BLOCK_COLS = PANELS * TILE_COLS;
+constexpr u32 PANEL_BYTES = {{panel_bytes}}, BLOCK_COLS = PANELS * TILE_COLS;
 constexpr bool PANELS_TRANSPOSED = {{panels_transposed}};  // their columns are contiguous, not their depth
 constexpr bool ROWS_TRANSPOSED = {{rows_transposed}};
 constexpr bool WIDENS_PANELS = {{widens_panels}}, WIDENS_ROWS = {{widens_rows}};  // threads fill them in, from narrower codes

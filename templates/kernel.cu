@@ -80,6 +80,10 @@ constexpr u32 SHARED_BYTES = {{shared_bytes}};  // but for any trays, which foll
 {{> promote}}
 
 {{/if}}
+{{#if (or widens unpacks)}}
+{{> spread}}
+
+{{/if}}
 {{#if (eq widens true)}}
 {{> widen}}
 
@@ -104,6 +108,8 @@ constexpr u32 SHARED_BYTES = {{shared_bytes}};  // but for any trays, which foll
 {{> mainloop}}
 {{else if (eq hopper false)}}
 {{> widening}}
+{{else if (eq unpacks true)}}
+{{> unpacking}}
 {{else if (eq upright true)}}
 {{> upright}}
 {{else if (eq promotes true)}}

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::plan::{FRAGMENT_ROWS, PANEL, Plan, Registers, Ring, Side, TICKETS, Walk};
 use crate::quant::Format;
-use crate::schedule::{Backend, Claim, Loop, Mix};
+use crate::schedule::{Claim, Loop, Mix};
 
 /// Few tiles are narrow, so they share their cases, which saves time to compile. The extra rows are never looked at.
 const NARROW_STEP: u32 = 48;
@@ -16,7 +16,7 @@ pub fn holes(plan: &Plan, ring: &Ring) -> Value {
     let (transposed, rows_transposed) = (variant.has_transposed_panels(), variant.has_transposed_rows());
     let [band, col, row] = [Loop::Band, Loop::Col, Loop::Row].map(|level| walk.order.position(level));
     let loops: Vec<_> = walk.order.loops.iter().map(|level| level.word()).collect();
-    let Registers { consumer, helper, filler, fillers } = ring.registers;
+    let Registers { consumer, helper, filler } = Registers::of(variant);
     let [panel_format, row_format] = variant.formats.map(|format| format.map_or("Unquantized", Format::word));
     let [widens_panels, widens_rows] = variant.formats.map(|format| format.is_some() && variant.widens());
     json!({
@@ -30,6 +30,7 @@ pub fn holes(plan: &Plan, ring: &Ring) -> Value {
         "kept_lights": Walk::KEPT_LIGHTS,
 
         "depth": variant.depth(),
+        "panel_bytes": variant.panel_bytes(),
         "panels": ring.panels,
         "step": ring.step,
         "stages": ring.memory.stages,
@@ -53,7 +54,6 @@ pub fn holes(plan: &Plan, ring: &Ring) -> Value {
         "row_format": row_format,
         "widens_panels": widens_panels,
         "widens_rows": widens_rows,
-        "wideners": if variant.backend == Backend::Hopper { fillers } else { 1 },
         "ahead": ring.memory.ahead,
         "panel_scales": variant.panel_scales,
         "table_bytes": ring.memory.table_bytes,
@@ -95,6 +95,13 @@ pub fn wgmma(plan: &Plan, ring: &Ring) -> Value {
     let lists = heights.clone().map(
         |height| json!({ "height": height, "low": registers("LOW", 0, height), "high": registers("HIGH", 1, height) }),
     );
+    if plan.variant.unpacks() {
+        let four = |first: u32| (first..first + 4).map(|operand| format!("%{operand}")).collect::<Vec<_>>().join(",");
+        let widened: Vec<_> =
+            (max_rows..max_rows + 32).step_by(8).map(|first| [four(first), four(first + 4)]).collect();
+        let inputs = Value::from_iter(["which", "rows", "keep", "fixed"].into_iter().zip(max_rows + 32..));
+        return json!({ "heights": lists.collect::<Vec<_>>(), "accumulators": eights(max_rows), "widened": widened, "operands": inputs });
+    }
     let counts = if plan.variant.has_transposed_rows() { 1..=4 } else { 4..=4 };
     let narrow = heights.clone().filter(|_| plan.tile_cols() == PANEL);
     let narrow = narrow

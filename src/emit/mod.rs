@@ -36,7 +36,7 @@ fn registry(backend: &[(&str, &str)]) -> Handlebars<'static> {
     let shared = templates! {
         "": kernel repack sum_slots base arithmetic convert problem find gemm walk timeline;
         "epilogue/": fragment math stream reduce program parcel tray;
-        "narrow/": formats encode quantize dequantize operands promote widen;
+        "narrow/": formats encode quantize dequantize operands promote spread widen;
     };
     let mut registry = Handlebars::new();
     registry.set_strict_mode(true);
@@ -49,7 +49,7 @@ fn registry(backend: &[(&str, &str)]) -> Handlebars<'static> {
 
 static HOPPER: LazyLock<Handlebars> = LazyLock::new(|| {
     registry(
-        &templates! { "hopper/": ptx dock ring loader gather wideners mma mainloop promoting upright roles stored; },
+        &templates! { "hopper/": ptx dock ring loader gather wideners mma mainloop promoting upright unpacking roles stored; },
     )
 });
 static PORTABLE: LazyLock<Handlebars> =
@@ -79,6 +79,7 @@ pub fn kernel(plan: &Plan) -> String {
         "narrow": variant.is_narrow(),
         "promotes": variant.promotes(),
         "upright": variant.is_upright(),
+        "unpacks": variant.unpacks(),
         "widens": variant.widens(),
         "max_rows": plan.walk.max_rows,
         "product_halves": halves,
@@ -91,7 +92,7 @@ pub fn kernel(plan: &Plan) -> String {
         "parcel": dock.parcel,
         "unit_bytes": dock.unit_bytes(),
         "fetched_bytes": dock.fetched_bytes(),
-        "ferry_fences": variant.promotes() || plan.trays.bytes > 0,
+        "is_exposed": variant.promotes() || variant.unpacks() || plan.trays.bytes > 0,
         "unrolled": dock.unrolled,
     });
     let formats = variant.formats.into_iter().flatten().chain(plan.trays.trays.iter().map(|tray| tray.format));

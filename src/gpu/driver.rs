@@ -221,7 +221,7 @@ impl Current {
         result::ctx::synchronize().map_err(failed("finish its work"))
     }
 
-    /// A tensor map whose box is swizzled over its whole innermost extent. Dimensions run innermost first, and
+    /// A tensor map whose box is swizzled over its whole innermost extent, if that is 64 or 128 bytes. Dimensions run innermost first, and
     /// `strides` are the bytes between neighbours in all but the first.
     pub fn tensor_map(
         &self,
@@ -250,10 +250,10 @@ impl Current {
                 tile.as_ptr(),
                 [1; 5].as_ptr(),
                 sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
-                if tile[0] as usize * size == 64 {
-                    Swizzle::CU_TENSOR_MAP_SWIZZLE_64B
-                } else {
-                    Swizzle::CU_TENSOR_MAP_SWIZZLE_128B
+                match tile[0] as usize * size {
+                    32 => Swizzle::CU_TENSOR_MAP_SWIZZLE_NONE,
+                    64 => Swizzle::CU_TENSOR_MAP_SWIZZLE_64B,
+                    _ => Swizzle::CU_TENSOR_MAP_SWIZZLE_128B,
                 },
                 sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                 sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,

@@ -24,8 +24,8 @@ pub enum Role {
     Summed(u32),
     /// A row GEMM's `x`, so many rows at a time.
     Rows(u32),
-    /// Weights whose `k` is contiguous, so many columns at a time.
-    Panel(u32),
+    /// Weights whose `k` is contiguous, so many columns by so many bytes at a time.
+    Panel(u32, u32),
     /// Weights whose `n` is contiguous, so many columns at a time.
     TransposedPanel(u32),
 }
@@ -36,13 +36,14 @@ impl Role {
     pub fn of_operands(plan: &Plan, step: u32, shape: &Shape) -> [Vec<Option<Self>>; 2] {
         let Sizes { rows, cols, k, .. } = shape.sizes;
         let is_hopper = plan.variant.backend == Backend::Hopper;
-        let half = (1..=PANEL as usize / 2).contains(&(cols % PANEL as usize)).then_some(Self::Panel(PANEL / 2));
+        let panel = |cols| Self::Panel(cols, plan.variant.panel_bytes() / PANEL);
+        let half = (1..=PANEL as usize / 2).contains(&(cols % PANEL as usize)).then_some(panel(PANEL / 2));
         let is_summed = plan.variant.has_transposed_rows();
         let panels = match plan.variant.form {
             _ if is_summed => vec![Some(Self::Summed(DEPTH))],
             Form::Rows { transposed: true } => vec![Some(Self::TransposedPanel(plan.atom()))],
-            _ if is_hopper && plan.tile_cols() == PANEL => vec![Some(Self::Panel(PANEL)), half],
-            _ => vec![Some(Self::Panel(PANEL))],
+            _ if is_hopper && plan.tile_cols() == PANEL => vec![Some(panel(PANEL)), half],
+            _ => vec![Some(panel(PANEL))],
         };
         let heights = (step..=plan.walk.max_rows).step_by(step as usize);
         let tallest = if plan.variant.form == Form::Wgrad { k } else { rows };
@@ -81,12 +82,12 @@ impl Mapper<'_> {
             to.map(match role {
                 Role::Stream => self.clipped(FRAGMENT_ROWS),
                 Role::Summed(rows) => self.clipped(rows),
-                Role::Rows(rows) => self.encode([(col, self.depth()), (line, rows)]),
-                Role::Panel(cols) => self.panel(cols),
+                Role::Rows(rows) => self.encode([(col, self.elements(128)), (line, rows)]),
+                Role::Panel(cols, bytes) => self.panel(cols, bytes),
                 Role::TransposedPanel(atom) => self.transposed_panel(atom),
             }?);
         } else {
-            let (inner, outer) = if let Role::Panel(_) = role { (line, col) } else { (self.across().0, line) };
+            let (inner, outer) = if let Role::Panel(..) = role { (line, col) } else { (self.across().0, line) };
             let plane = if half.extent > 1 { half } else { batch };
             to.pointer(if self.layout.is_empty() { self.zeros } else { self.base });
             to.longs(&[outer, plane, batch].map(|dimension| dimension.stride * dtype.size()));
@@ -95,9 +96,8 @@ impl Mapper<'_> {
         Ok(())
     }
 
-    /// The elements in a line of a stage.
-    fn depth(&self) -> u32 {
-        128 / self.layout.dtype.size() as u32
+    fn elements(&self, bytes: u32) -> u32 {
+        bytes / self.layout.dtype.size() as u32
     }
 
     /// Each dimension with its extent in a box, innermost first.
@@ -129,7 +129,7 @@ impl Mapper<'_> {
     }
 
     /// A panel of weights whose `k` is contiguous. The box gathers the first halves, then the second ones.
-    fn panel(&self, cols: u32) -> Result<TensorMap> {
+    fn panel(&self, cols: u32, bytes: u32) -> Result<TensorMap> {
         let Layout { batch, line, col, half, pairs, .. } = *self.layout;
         let (cols, block) = (cols / half.extent as u32, pairs.block(col.extent));
         let (within, blocks) = match self.layout.is_interleaved() {
@@ -138,7 +138,7 @@ impl Mapper<'_> {
         };
         let run = Dimension { extent: block, ..col };
         self.encode([
-            (line, self.depth()),
+            (line, self.elements(bytes)),
             (run, within),
             (blocks, cols / within),
             (half, half.extent as u32),

@@ -17,7 +17,6 @@ pub struct Demand<'a> {
     pub panels: u32,
     pub variant: &'a Variant,
     pub stages: Stages,
-    pub registers: Registers,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -54,7 +53,7 @@ impl Demand<'_> {
             variant if variant.has_transposed_rows() => self.rows.next_multiple_of(64),
             _ => self.rows,
         };
-        128 * (self.panels * PANEL + rows) + self.table_bytes()
+        self.panels * self.variant.panel_bytes() + 128 * rows + self.table_bytes()
     }
 
     /// Stages start at multiples of a KiB.
@@ -85,10 +84,10 @@ impl Demand<'_> {
         let (least, most) =
             if let Stages::Exactly(count) = self.stages { (count.max(3), count) } else { (3, MOST_STAGES) };
         let most = if self.variant.is_upright() { most.max(3) } else { most }; // its product needs them
-        let queued = self.registers.fillers * self.queued();
+        let queued = self.queued();
         let ahead = [8, 4].into_iter().find(|ahead| ahead * queued <= 48 * KIB).unwrap_or(2);
         let (stage, buffers) = (self.stage(), 2 * self.dock.bytes() + self.needs.trays.bytes_for(2) + ahead * queued);
-        let barriers = if self.registers.fillers > 0 { 32 } else { 16 };
+        let barriers = if Registers::of(self.variant).filler > 0 { 32 } else { 16 };
         let tables = 2 * self.hoisted() + TICKETS * (32 + 8) + MOST_STAGES * barriers + 8;
         let ring_bytes = limit.saturating_sub(buffers + tables) / KIB * KIB;
         if ring_bytes < least * stage {

@@ -133,7 +133,8 @@ impl Plan {
     /// Threads a block.
     pub(crate) fn threads(&self) -> u32 {
         match (self.variant.backend, &self.ring) {
-            (Backend::Hopper, Some(ring)) => 128 * (3 + ring.registers.fillers),
+            (Backend::Hopper, Some(_)) if Registers::of(&self.variant).filler > 0 => 512,
+            (Backend::Hopper, Some(_)) => 384,
             (Backend::Hopper, None) => 160,
             (Backend::Portable, ring) => 128 * ring.as_ref().map_or(1, |ring| ring.panels),
         }

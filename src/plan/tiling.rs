@@ -33,33 +33,27 @@ pub struct Ring {
     pub step: u32,
     pub stages: Stages,
     pub memory: Memory,
-    pub registers: Registers,
     pub claim: Claim,
     pub heights: Heights,
 }
 
 /// What a thread of each of Hopper's warpgroups takes, with `setmaxnreg`.
-#[derive(Clone, Copy, Debug)]
 pub struct Registers {
     pub consumer: u32,
     pub helper: u32,
-    /// Of those that gather or widen an operand, and their number.
+    /// Of the fourth, which gathers or widens an operand.
     pub filler: u32,
-    pub fillers: u32,
 }
 
 impl Registers {
-    /// Three warpgroups are launched with 168 each, four with 128, and five with 96.
-    const USUAL: Self = Self { consumer: 232, helper: 40, filler: 0, fillers: 0 };
-    const GATHERING: Self = Self { consumer: 224, helper: 40, filler: 24, fillers: 1 };
-    const WIDENING: Self = Self { consumer: 200, helper: 40, filler: 72, fillers: 1 };
-    const WIDENING_TWICE: Self = Self { consumer: 144, helper: 40, filler: 72, fillers: 2 };
+    /// Three warpgroups are launched with 168 each, and four with 128.
+    const USUAL: Self = Self { consumer: 232, helper: 40, filler: 0 };
+    const GATHERING: Self = Self { consumer: 224, helper: 40, filler: 24 };
+    const WIDENING: Self = Self { consumer: 200, helper: 40, filler: 72 };
 
-    /// The consumers can spare a second widener its registers if their tile is so many rows lower than it might be.
-    fn of(variant: &Variant, spare_rows: u32) -> Self {
+    pub fn of(variant: &Variant) -> Self {
         match variant.gathers {
             Some(_) => Self::GATHERING,
-            None if variant.widens() && variant.formats[1].is_none() && spare_rows >= 64 => Self::WIDENING_TWICE,
             None if variant.widens() => Self::WIDENING,
             None => Self::USUAL,
         }
@@ -123,6 +117,13 @@ pub fn choose(
     if is_hopper && variant.form == Form::Wgrad && dock.bytes() < 9 * KIB {
         dock.parcel = 3;
     }
+    // Nothing hides an epilogue in FP8, so it gets a third buffer if four stages still fit.
+    if variant.is_in_fp8()
+        && trays.bytes == 0
+        && 3 * dock.buffer_bytes() <= if variant.is_upright() { 14 } else { 20 } * KIB
+    {
+        dock.buffers = variant.lines.buffers.unwrap_or(3);
+    }
     let tallest = match registers {
         _ if is_light => TALLEST,
         0..=48 => 160,
@@ -157,7 +158,7 @@ fn stored(limit: u32, needs: &Needs, mut dock: Dock) -> Result<Tiling> {
 
 fn gemm(variant: &Variant, needs: &Needs, mut dock: Dock, tallest: u32) -> Result<Tiling> {
     let (lines, is_hopper) = (&variant.lines, variant.backend == Backend::Hopper);
-    let (is_wgrad, is_fp8) = (variant.has_transposed_rows(), is_hopper && variant.promotes());
+    let (is_wgrad, is_fp8) = (variant.has_transposed_rows(), variant.is_in_fp8());
     // The portable back end widens one stage while it multiplies another.
     let stages = if variant.widens() && !is_hopper { Stages::Exactly(2) } else { lines.stages.unwrap_or(Stages::Auto) };
     // So that any schedule goes with any format, a format that works at only one width has its way.
@@ -171,8 +172,8 @@ fn gemm(variant: &Variant, needs: &Needs, mut dock: Dock, tallest: u32) -> Resul
     let is_cramped = !is_hopper && variant.arch.shared_bytes(2) <= 80 * KIB;
     // Gathered rows cross between a cluster's blocks too slowly for one panel, so by default they serve two.
     let serves_two = asked.is_none() && variant.gathers == Some(Side::Rows);
-    // In FP8, one consumer alone leaves the tensor cores idle while it promotes.
-    let mut panels = asked.unwrap_or(if is_cramped || serves_two || is_fp8 { 2 } else { 1 });
+    // In FP8, one consumer alone leaves the tensor cores idle while it promotes, as it does while it unpacks.
+    let mut panels = asked.unwrap_or(if is_cramped || serves_two || is_fp8 || variant.unpacks() { 2 } else { 1 });
     // A taller tile would spill this epilogue's registers.
     let tallest = match (is_hopper, variant.arch) {
         // Its accumulators are as many at any height.
@@ -181,6 +182,7 @@ fn gemm(variant: &Variant, needs: &Needs, mut dock: Dock, tallest: u32) -> Resul
         (true, _) if variant.widens() => {
             (tallest - SUBTILE).clamp(64, if variant.formats[1].is_some() { 128 } else { TALLEST })
         }
+        (true, _) if variant.unpacks() => (tallest - 2 * SUBTILE + FRAGMENT_ROWS).max(64) / needs.grain * needs.grain,
         (true, _) => tallest,
         (false, _) if variant.widens() => (tallest - 2 * SUBTILE).clamp(64, 96),
         // At this height two blocks have room for only two stages each, so it is not for those who name their stages.
@@ -191,19 +193,18 @@ fn gemm(variant: &Variant, needs: &Needs, mut dock: Dock, tallest: u32) -> Resul
         (false, _) => (tallest - 2 * SUBTILE).max(64),
     };
     let mut rows = lines.tile.map_or(Ok(tallest), |tile| rows_of(tile, needs.grain))?.min(tallest);
-    let (memory, registers) = loop {
+    let memory = loop {
         // The copy engine loads a weight gradient's rows in blocks of 64.
         if is_hopper && is_wgrad && rows > 64 {
             rows -= rows % 64;
         }
-        let registers = Registers::of(variant, tallest - rows);
-        let demand = Demand { registers, needs, dock: &dock, rows, panels, variant, stages };
+        let demand = Demand { needs, dock: &dock, rows, panels, variant, stages };
         match demand.fit() {
             // A fourth stage is worth more than a taller tile.
             Ok(memory) if serves_two && panels > 1 && rows > 128 && memory.ring_bytes < 4 * demand.stage() => {
                 rows -= needs.grain
             }
-            Ok(memory) => break (memory, registers),
+            Ok(memory) => break memory,
             Err(_) if lines.buffers.is_none() && dock.buffers > 2 => dock.buffers -= 1,
             Err(_) if asked.is_none() && panels > 1 => panels = 1,
             Err(_) if (lines.tile.is_none() || asked != panels_asked) && rows > SUBTILE => rows -= SUBTILE,
@@ -223,7 +224,7 @@ fn gemm(variant: &Variant, needs: &Needs, mut dock: Dock, tallest: u32) -> Resul
         Heights::Fitted if !is_hopper && rows % SUBTILE == 0 => SUBTILE,
         Heights::Fitted => FRAGMENT_ROWS,
     };
-    let ring = Ring { panels, step, stages, memory, registers, claim: lines.claim.unwrap_or(Claim::Dynamic), heights };
+    let ring = Ring { panels, step, stages, memory, claim: lines.claim.unwrap_or(Claim::Dynamic), heights };
     let walk = Walk {
         max_rows: rows,
         // An upright tile takes as long as its 64s of rows.

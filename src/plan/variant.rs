@@ -182,14 +182,30 @@ impl Variant {
         self.backend == Backend::Hopper && (1..PANEL).contains(&self.panel_scales)
     }
 
-    /// Whether threads turn the quantised operands into bf16. Only Hopper multiplies FP8 as it is.
+    /// Whether consumers widen the weights in their registers: 4-bit codes with `k` contiguous, under bf16 rows.
+    pub fn unpacks(&self) -> bool {
+        let is_packed = matches!(self.formats, [Some(Format::Mxfp4 | Format::Nvfp4), None]);
+        self.backend == Backend::Hopper && is_packed && self.form == Form::Rows { transposed: false }
+    }
+
+    /// Whether the tensor cores take FP8 as it is.
+    pub fn is_in_fp8(&self) -> bool {
+        self.backend == Backend::Hopper && self.promotes()
+    }
+
+    /// Whether the quantised operands are widened to bf16 on their way into the stages.
     pub fn widens(&self) -> bool {
-        self.is_narrow() && !(self.promotes() && self.backend == Backend::Hopper)
+        self.is_narrow() && !self.is_in_fp8() && !self.unpacks()
     }
 
     /// The length of one stage along the products.
     pub fn depth(&self) -> u32 {
-        if self.is_narrow() && !self.widens() { 2 * DEPTH } else { DEPTH }
+        if self.is_in_fp8() { 2 * DEPTH } else { DEPTH }
+    }
+
+    /// Of one panel in one stage.
+    pub fn panel_bytes(&self) -> u32 {
+        PANEL * if self.unpacks() { DEPTH / 2 } else { 2 * DEPTH }
     }
 
     /// Whether the operand on the N axis has its depth as lines, as a weight gradient's do until they are quantised.

@@ -3,8 +3,8 @@
 // The ferry brings a parcel's inputs and ships its outputs, so consumers never wait for global memory, nor for each other.
 
 constexpr u32 FETCHED_BYTES = {{fetched_bytes}};  // of one unit
-// The fence before a store waits for all of the warp's own stores, so it is left to the ferry where consumers have no time.
-constexpr bool FERRY_FENCES = {{ferry_fences}};
+// The fence before a store waits for all of the warp's own stores. Where no product hides that, the ferry has it.
+constexpr bool FERRY_FENCES = {{is_exposed}};
 
 struct Dock {
   Barrier ready[BUFFERS], done[BUFFERS];  // for the consumer, and for the ferry

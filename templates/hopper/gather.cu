@@ -23,17 +23,6 @@ DEVICE Window own_lines(const Ticket& t, u32 rank) {
 }
 DEVICE u32 offset_of(Window own) { return GATHERS_ROWS * PANELS * PANEL_BYTES + own.first * 128; }
 
-// Calls `work(step, stage, head)` for each of a tile's stages.
-template <class Work>
-DEVICE void for_stages(const Problem& p, const Ticket& t, Work work) {
-  const u32 bytes = stage_bytes(t.height()), steps = t.steps(p);
-#pragma unroll 1
-  for (u32 step = 0, head = t.head; step < steps; ++step, head += bytes) {
-    if (head + bytes > RING_BYTES) head = 0;
-    work(step, t.stage + step, head);
-  }
-}
-
 // Where a row starts in the source, in bytes.
 DEVICE u32 look_up(const Gathered& operand, u32 row, u32 end) {
   return row < end ? u32(__ldg(advanced(operand.index, row))) * operand.pitch : NO_ROW;

@@ -80,7 +80,7 @@ struct Loader {
   // weights are WOVEN can the copy engine not pull them apart.
   DEVICE void load_panel(u32 col, u32 halves, u32 to) const {
     constexpr bool INTERLEAVED = PRODUCT_HALVES == 2 && INTERLEAVE != 0;
-    const u32 place = p.place(t.tile.group);
+    const u32 place = p.place(t.tile.group), along = {{#if (eq unpacks true)}}depth / 2{{else}}depth{{/if}};
     const Keep keep = t.size <= MAX_ROWS ? BRIEFLY : AS_USUAL;  // a group of one tile's height reads its weights once
     if (!halves) return;
     if constexpr (PANELS_TRANSPOSED) {
@@ -92,9 +92,9 @@ struct Loader {
           copy_to_shared(to + atom * ATOM_BYTES, operands.panels[0], {from, depth, INTERLEAVED ? 0 : half, place, 0}, full, keep);
       }
     } else if constexpr (INTERLEAVED) {
-      copy_to_shared(to, operands.panels[0], {depth, 0, col / max(INTERLEAVE, 1), 0, place}, full, keep);
+      copy_to_shared(to, operands.panels[0], {along, 0, col / max(INTERLEAVE, 1), 0, place}, full, keep);
     } else {
-      copy_to_shared(to, operands.panels[2 - halves], {depth, col, 0, 0, place}, full, keep);
+      copy_to_shared(to, operands.panels[2 - halves], {along, col, 0, 0, place}, full, keep);
     }
   }
 

@@ -28,6 +28,17 @@ struct alignas(16) Ticket {
   }
 };
 
+// Calls `work(step, stage, head)` for each of a tile's stages.
+template <class Work>
+DEVICE void for_stages(const Problem& p, const Ticket& t, Work work) {
+  const u32 bytes = stage_bytes(t.height()), steps = t.steps(p);
+#pragma unroll 1
+  for (u32 step = 0, head = t.head; step < steps; ++step, head += bytes) {
+    if (head + bytes > RING_BYTES) head = 0;
+    work(step, t.stage + step, head);
+  }
+}
+
 // How many of a panel's two halves have any columns. The rest is neither loaded nor multiplied: the copy engine takes
 // longer to make up zeros than to read numbers.
 DEVICE u32 halves_at(const Problem& p, u32 col) { return col >= p.cols ? 0 : PRODUCT_HALVES == 1 && p.cols - col <= 64 ? 1 : 2; }
@@ -42,7 +53,7 @@ struct Shared {
   char ring[RING_BYTES];
   Staging staging[2];
 {{#if (eq widens true)}}
-  Wideners::Queue queues[WIDENERS];
+  Wideners::Queue queue;
 {{/if}}
   Ticket tickets[TICKETS];
   Barrier full[STAGES], empty[STAGES], posted[TICKETS], wanted;

@@ -83,8 +83,12 @@ DEVICE void consume(const Arguments& arguments, const Operands& operands, const 
     Accumulators acc;
     await_turn(consumer);
     watch.mark(arguments, BEGAN);
+{{#if (eq unpacks true)}}
+    multiply(acc, operands.quantized[0].scales, p, t, part, consumer, warp);
+{{else}}
     multiply(acc, p, t, consumer, halves_at(p, part.col));
-{{#if (eq widens true)}}
+{{/if}}
+{{#if (eq narrow true)}}
     apply_tensor_scales(acc, operands.quantized, part.group);
 {{/if}}
     watch.mark(arguments, MULTIPLIED);
@@ -134,7 +138,7 @@ void {{entry}}(const __grid_constant__ Arguments arguments, const __grid_constan
 {{else if (eq widens true)}}
   } else if (warp >= 12) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 {{registers.filler}};");
-    widen(operands, p, rank, warp / 4 - 3);
+    widen(operands, p, rank);
 {{/if}}
   } else {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 {{registers.helper}};");

@@ -35,7 +35,7 @@ DEVICE void multiply(Accumulators& acc, const Operands& operands, const Problem&
                      u32 warp, Meanwhile meanwhile) {
   const Tile part = own_part(job.tile);
   const u32 steps = ceil_div(depth_of(p, job), DEPTH);
-  const Wideners wideners(operands.quantized, p, part, job.start, 0, steps, queue);
+  const Wideners wideners(operands.quantized, p, part, job.start, steps, queue);
   Loader loader(operands, p, job, ring, 0, p.k);
   auto fetch = [&](u32 step, u32 stage) {
     wideners.fetch(step);
