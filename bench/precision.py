@@ -13,7 +13,7 @@ from workloads import WORKLOADS, Contestant, race
 
 
 def scaled_grouped_mm(layer: Layer, x: Tensor, w: Tensor) -> Contestant:
-    """PyTorch's FP8 grouped GEMM, on operands that are already quantised. On Hopper it has a scale for each row, and no epilogue."""
+    """PyTorch's FP8 grouped GEMM, on quantised operands. On Hopper it has a scale for each row, and no epilogue."""
     a, b = gt.quantize(x, "fp8_row"), gt.quantize(w, "fp8_row")
     operands = a.values, b.values.mT, a.scales.squeeze(-1), b.scales.squeeze(-1)
     return lambda: torch._scaled_grouped_mm(*operands, offs=layer.ends, out_dtype=torch.bfloat16)
@@ -44,7 +44,8 @@ def training(layer: Layer) -> str:
     ms, line = race(entries), ""
     for kernel, weights in (("fc1", layer.w1), ("fc2", layer.w2)):
         ours, operations = ms[f"{kernel} fp8"], 2 * layer.load.rows * weights[0].numel()
-        line += f"  {kernel} {operations / ours / 1e9:4.0f} TFLOP/s, {ms[kernel] / ours:.2f}x bf16, {ms[f'{kernel} torch'] / ours:.2f}x PyTorch"
+        line += f"  {kernel} {operations / ours / 1e9:4.0f} TFLOP/s, {ms[kernel] / ours:.2f}x bf16, "
+        line += f"{ms[f'{kernel} torch'] / ours:.2f}x PyTorch"
     steps = race({"bf16": whole_step(layer, None), "fp8": whole_step(layer, "fp8_block")})
     return f"{line}  fc1 from bf16 {ms['fc1'] / ms['fc1 from bf16']:.2f}x  step {steps['bf16'] / steps['fp8']:.2f}x"
 

@@ -87,8 +87,25 @@ fn kernels(arch: &str) -> Vec<(String, String)> {
     kernels.map(|(name, cuda)| (format!("{arch}_{name}"), cuda)).into()
 }
 
+/// Those of the kernels in low precision that are `chosen`. Each of the others is still planned.
+fn narrow_kernels(arch: &str, chosen: impl Fn(&str) -> bool) -> Vec<(String, String)> {
+    let backend = format!("backend {}", if arch == HOPPER { "hopper" } else { "portable" });
+    let planned = support::narrow::calls().into_iter().map(|(name, mut call)| {
+        call.options.arch = arch.parse().unwrap();
+        call.options.schedule = Some(Epilogue::linear().parse_schedule(&backend).unwrap().into());
+        (Plan::new(&call).unwrap_or_else(|error| panic!("{arch} {name}: {error}")), name)
+    });
+    planned.filter(|(_, name)| chosen(name)).map(|(plan, name)| (format!("{arch}_{name}"), plan.emit())).collect()
+}
+
+/// Between them they have each mainloop of a back end.
+fn narrow_snapshots(arch: &str) -> Vec<(String, String)> {
+    let names = ["fp8_block_swiglu_fc1", "mxfp4_weights_fc1", "fp8_block_swiglu_dw1", "mxfp8_swiglu_fc2"];
+    narrow_kernels(arch, |name| names[..if arch == HOPPER { 4 } else { 2 }].contains(&name))
+}
+
 fn snapshots() -> Vec<(String, String)> {
-    [kernels(HOPPER), kernels("sm_80")].concat()
+    [HOPPER, "sm_80"].into_iter().flat_map(|arch| [kernels(arch), narrow_snapshots(arch)].concat()).collect()
 }
 
 #[test]
@@ -105,7 +122,9 @@ fn the_recorded_cuda_is_fast() {
 
 #[test]
 fn the_portable_cuda_is_fast_on_every_card() {
-    assert_fast(&["sm_86", "sm_89", "sm_100", "sm_120"].map(kernels).concat());
+    assert_fast(
+        &["sm_86", "sm_89", "sm_100", "sm_120"].map(|arch| [kernels(arch), narrow_snapshots(arch)].concat()).concat(),
+    );
 }
 
 /// Its tiles are tallest there, and a spill in its mainloop costs a quarter of its speed.
@@ -128,6 +147,25 @@ fn every_built_in_is_fast() {
 }
 
 #[test]
+fn every_precision_is_fast_on_hopper() {
+    assert_fast(&narrow_kernels(HOPPER, |_| true));
+}
+
+#[test]
+fn block_fp8_is_multiplied_in_fp8_on_hopper() {
+    for (name, cuda) in narrow_snapshots(HOPPER) {
+        assert_eq!(sass(&name, &cuda).contains("F32.E4M3.E4M3"), name.contains("fp8_block"), "{name}");
+    }
+}
+
+#[test]
+fn the_quantising_kernels_compile_without_fp8_instructions() {
+    let line = "compile relu --step --arch sm_80 --precision nvfp4 --frozen x,w1,w2,prob --without bias,bias1,bias2";
+    let listing = printed(&line.split(' ').collect::<Vec<_>>());
+    assert!(listing.contains("amax") && listing.contains("quantize") && !listing.contains("spills"), "{listing}");
+}
+
+#[test]
 fn only_the_atomic_kernel_has_float_atomics() {
     for (name, cuda) in snapshots() {
         let found = float_atomics(&name, &cuda);
@@ -146,7 +184,9 @@ fn no_kernel_reads_a_timer() {
 /// ptxas may move a load of read-only memory ahead of anything, and the kernel before may still be writing it.
 #[test]
 fn a_kernel_that_overlaps_awaits_the_one_before_it_first() {
-    for (name, cuda) in kernels(HOPPER).iter().filter(|(name, _)| !name.ends_with("apply")) {
+    for (name, cuda) in
+        [kernels(HOPPER), narrow_snapshots(HOPPER)].concat().iter().filter(|(name, _)| !name.ends_with("apply"))
+    {
         let sass = sass(name, cuda);
         let (before, _) = sass.split_once("ACQBULK").unwrap();
         assert!(["LDG", "STG", "ATOMG", "UTMA"].iter().all(|access| !before.contains(access)), "{name}: {before}");

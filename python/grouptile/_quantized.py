@@ -11,7 +11,17 @@ from torch import Tensor
 
 from . import _native
 from ._record import _devices_used, note
-from ._tensors import _FLOATS, DTYPES, _unfilled, Composite, _describe, code_of, is_watched, require_number, require_tensor
+from ._tensors import (
+    _FLOATS,
+    DTYPES,
+    Composite,
+    _describe,
+    _unfilled,
+    code_of,
+    is_watched,
+    require_number,
+    require_tensor,
+)
 
 # What a tensor of each of Rust's narrow types is held as, and then what else may be viewed as that.
 _DTYPES = {

@@ -1,15 +1,10 @@
 //! Fills the holes of the walk, the loader, the mainloop and the roles.
 
-use std::collections::BTreeSet;
-
 use serde_json::{Value, json};
 
-use crate::plan::{FRAGMENT_ROWS, PANEL, Plan, Registers, Ring, Side, TICKETS, Walk};
+use crate::plan::{FRAGMENT_ROWS, Plan, Registers, Ring, Side, TICKETS, Walk};
 use crate::quant::Format;
 use crate::schedule::{Claim, Loop, Mix};
-
-/// Few tiles are narrow, so they share their cases, which saves time to compile. The extra rows are never looked at.
-const NARROW_STEP: u32 = 48;
 
 pub fn holes(plan: &Plan, ring: &Ring) -> Value {
     let (walk, variant) = (&plan.walk, &plan.variant);
@@ -58,67 +53,5 @@ pub fn holes(plan: &Plan, ring: &Ring) -> Value {
         "panel_scales": variant.panel_scales,
         "table_bytes": ring.memory.table_bytes,
         "in_step": plan.trays.team == 2 || variant.is_upright(),
-    })
-}
-
-/// The pieces of Hopper's one asm statement for half a panel of FP8.
-fn wgmma_in_fp8(max_rows: u32, step: u32) -> Value {
-    let lists = (step..=max_rows).step_by(step as usize).map(|height| {
-        let more: Vec<_> = ((height - step) / 2..height / 2).map(|operand| format!("%{operand}")).collect();
-        json!({ "height": height, "list": continued("LIST", height - step, &more) })
-    });
-    let inputs = ["panel", "rows", "high"].into_iter().zip(max_rows / 2..);
-    json!({ "heights": lists.collect::<Vec<_>>(), "accumulators": eights(max_rows), "operands": Value::from_iter(inputs) })
-}
-
-/// A list of registers that goes on from that of the height `before`.
-fn continued(name: &str, before: u32, more: &[String]) -> String {
-    let start = if before == 0 { "\"".to_owned() } else { format!("{name}_{before} \",") };
-    format!("{start}{}\"", more.join(","))
-}
-
-fn eights(max_rows: u32) -> String {
-    (0..max_rows / 2).step_by(8).map(|first| format!("EIGHT({first})")).collect::<Vec<_>>().join(", ")
-}
-
-/// The pieces of Hopper's one asm statement for a stage.
-pub fn wgmma(plan: &Plan, ring: &Ring) -> Value {
-    let (max_rows, step) = (plan.walk.max_rows, ring.step);
-    if plan.variant.promotes() {
-        return wgmma_in_fp8(max_rows, step);
-    }
-    let heights = (step..=max_rows).step_by(step as usize);
-    let registers = |name: &str, half: u32, height: u32| {
-        let more: Vec<_> = (height - step + half..height).step_by(2).map(|operand| format!("%{operand}")).collect();
-        continued(name, height - step, &more)
-    };
-    let lists = heights.clone().map(
-        |height| json!({ "height": height, "low": registers("LOW", 0, height), "high": registers("HIGH", 1, height) }),
-    );
-    if plan.variant.unpacks() {
-        let four = |first: u32| (first..first + 4).map(|operand| format!("%{operand}")).collect::<Vec<_>>().join(",");
-        let widened: Vec<_> =
-            (max_rows..max_rows + 32).step_by(8).map(|first| [four(first), four(first + 4)]).collect();
-        let inputs = Value::from_iter(["which", "rows", "keep", "fixed"].into_iter().zip(max_rows + 32..));
-        return json!({ "heights": lists.collect::<Vec<_>>(), "accumulators": eights(max_rows), "widened": widened, "operands": inputs });
-    }
-    let counts = if plan.variant.has_transposed_rows() { 1..=4 } else { 4..=4 };
-    let narrow = heights.clone().filter(|_| plan.tile_cols() == PANEL);
-    let narrow = narrow
-        .map(|height| ("NARROW_SLICE", height.next_multiple_of(NARROW_STEP.next_multiple_of(step)).min(max_rows)));
-    let shapes = heights.map(|height| ("SLICE", height)).chain(narrow);
-    let targets: Vec<_> =
-        shapes.flat_map(|(slice, height)| counts.clone().map(move |count| (slice, height, count))).collect();
-    let label = |&(slice, height, count): &_| format!("{slice}_{height}_X{count}");
-    let cases = BTreeSet::from_iter(&targets).into_iter().map(|case @ &(slice, height, count)| {
-        json!({ "label": label(case), "slices": vec![format!("{slice}({height})"); count].join(" ") })
-    });
-    let inputs = ["which", "panel", "rows", "keep", "half", "panel_slice", "rows_slice"].into_iter().zip(max_rows..);
-    json!({
-        "heights": lists.collect::<Vec<_>>(),
-        "targets": targets.iter().map(label).collect::<Vec<_>>().join(", "),
-        "cases": cases.collect::<Vec<_>>(),
-        "accumulators": eights(max_rows),
-        "operands": Value::from_iter(inputs),
     })
 }

@@ -5,6 +5,7 @@ mod cuda;
 mod gemm;
 mod narrow;
 mod program;
+mod wgmma;
 
 use std::sync::LazyLock;
 
@@ -99,9 +100,9 @@ pub fn kernel(plan: &Plan) -> String {
     render(
         variant.backend,
         "kernel",
-        [common, narrow::formats(formats), program::holes(plan)]
-            .into_iter()
-            .chain(plan.ring.iter().flat_map(|ring| [gemm::holes(plan, ring), gemm::wgmma(plan, ring)])),
+        [common, narrow::formats(formats), program::holes(plan)].into_iter().chain(
+            plan.ring.iter().flat_map(|ring| wgmma::holes(plan, ring).into_iter().chain([gemm::holes(plan, ring)])),
+        ),
     )
 }
 

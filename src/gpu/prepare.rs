@@ -35,7 +35,12 @@ fn wanted<'a>(checked: &Checked<'a, DevicePtr>, stager: &mut Stager) -> Result<V
         if let Some(layout) = &checked.quantized[index] {
             let given = match checked.tensor_scale(index) {
                 Some(Argument::Tensor(tensor)) => Some(Given::Tensor(stager.float(&tensor)?)),
-                Some(Argument::Number(number)) => Some(Given::Number(number as f32)),
+                Some(Argument::Number(number)) => {
+                    layout
+                        .format
+                        .check_tensor_scale(output.tensor_scale.as_deref().unwrap_or_default(), number as f32)?;
+                    Some(Given::Number(number as f32))
+                }
                 None => None,
             };
             wanted.quantized = Some((as_outputs(layout, number)?, given));

@@ -9,6 +9,7 @@ use crate::call::{Checked, Sizes};
 use crate::error::refuse;
 use crate::jit::{self, Cache};
 use crate::plan::{Form, Plan, Variant};
+use crate::quant::Format;
 use crate::schedule::Lines;
 use crate::{Arch, Call, Kernel, Result, determinism};
 
@@ -56,7 +57,11 @@ impl Problem {
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { groups, rows, k, n, variant, .. } = self;
-        write!(f, "groups = {groups}, rows near {rows}, k = {k}, n = {n}, {}", variant.dtype)
+        write!(f, "groups = {groups}, rows near {rows}, k = {k}, n = {n}, ")?;
+        match variant.formats.map(|format| format.map_or(variant.dtype.word(), Format::word)) {
+            [panels, rows] if panels == rows => f.write_str(rows),
+            [panels, rows] => write!(f, "{rows} by {panels}"),
+        }
     }
 }
 

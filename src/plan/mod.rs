@@ -1,10 +1,11 @@
-//! From a call to a plan: every number that a kernel is built from. It needs no GPU, and looks at no size, so that
-//! one kernel serves them all.
+//! From a call to a plan: every number that a kernel is built from. It needs no GPU, and asks of the sizes only
+//! whether the columns make whole blocks of a format, so that one kernel serves nearly all.
 
 mod cost;
 mod dock;
 pub mod hoist;
 mod memory;
+mod narrow;
 mod target;
 mod tiling;
 mod tray;

@@ -42,6 +42,11 @@ impl Arch {
         kib * KIB / blocks - KIB
     }
 
+    /// Whether a multiprocessor has too little shared memory for two blocks of a GEMM.
+    pub(crate) fn is_cramped(self) -> bool {
+        self.shared_bytes(2) <= 80 * KIB
+    }
+
     /// The back end that the schedule names, or else `GROUPTILE_BACKEND`, or else the fastest for this card.
     pub(crate) fn backend(self, line: Option<Backend>) -> Result<Backend> {
         let asked = match (line, determinism::environment("GROUPTILE_BACKEND").filter(|word| !word.is_empty())) {

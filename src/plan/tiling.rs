@@ -21,9 +21,6 @@ const TRIVIAL_COST: u32 = 40;
 /// Taller tiles than this are no faster.
 const TALLEST: u32 = 192;
 
-/// In FP8, each row also takes a register for partial sums, and a quarter of one for its scale.
-const TALLEST_FP8: u32 = 96;
-
 /// The ring of stages, and the roles round it.
 #[derive(Clone, Debug)]
 pub struct Ring {
@@ -50,10 +47,13 @@ impl Registers {
     const USUAL: Self = Self { consumer: 232, helper: 40, filler: 0 };
     const GATHERING: Self = Self { consumer: 224, helper: 40, filler: 24 };
     const WIDENING: Self = Self { consumer: 200, helper: 40, filler: 72 };
+    /// A weight gradient has the most codes to widen, and the least epilogue.
+    const WIDENING_MORE: Self = Self { consumer: 192, helper: 40, filler: 88 };
 
     pub fn of(variant: &Variant) -> Self {
         match variant.gathers {
             Some(_) => Self::GATHERING,
+            None if variant.widens() && variant.form == Form::Wgrad => Self::WIDENING_MORE,
             None if variant.widens() => Self::WIDENING,
             None => Self::USUAL,
         }
@@ -165,26 +165,19 @@ fn gemm(variant: &Variant, needs: &Needs, mut dock: Dock, tallest: u32) -> Resul
     let panels_asked = panels(lines)?;
     let asked = match panels_asked {
         _ if needs.trays.team == 2 || variant.is_upright() => Some(2),
-        _ if is_hopper && variant.widens() => Some(1),
+        _ if variant.widens_one_panel() => Some(1),
         asked => asked,
     };
     // Without room for two blocks on a multiprocessor, one block takes two panels.
-    let is_cramped = !is_hopper && variant.arch.shared_bytes(2) <= 80 * KIB;
+    let is_cramped = variant.arch.is_cramped();
     // Gathered rows cross between a cluster's blocks too slowly for one panel, so by default they serve two.
     let serves_two = asked.is_none() && variant.gathers == Some(Side::Rows);
     // In FP8, one consumer alone leaves the tensor cores idle while it promotes, as it does while it unpacks.
     let mut panels = asked.unwrap_or(if is_cramped || serves_two || is_fp8 || variant.unpacks() { 2 } else { 1 });
     // A taller tile would spill this epilogue's registers.
     let tallest = match (is_hopper, variant.arch) {
-        // Its accumulators are as many at any height.
-        (true, _) if variant.is_upright() => 128,
-        (true, _) if is_fp8 => tallest.min(TALLEST_FP8) / needs.grain * needs.grain,
-        (true, _) if variant.widens() => {
-            (tallest - SUBTILE).clamp(64, if variant.formats[1].is_some() { 128 } else { TALLEST })
-        }
-        (true, _) if variant.unpacks() => (tallest - 2 * SUBTILE + FRAGMENT_ROWS).max(64) / needs.grain * needs.grain,
+        _ if variant.is_narrow() => variant.tallest_narrow(tallest) / needs.grain * needs.grain,
         (true, _) => tallest,
-        (false, _) if variant.widens() => (tallest - 2 * SUBTILE).clamp(64, 96),
         // At this height two blocks have room for only two stages each, so it is not for those who name their stages.
         (false, Arch::Sm90) if tallest == TALLEST && stages == Stages::Auto => TALLEST,
         // The portable mainloop holds its operands in registers too, and ptxas needs more for them on the other cards.

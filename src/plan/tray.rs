@@ -5,7 +5,6 @@ use crate::Pairs;
 use crate::call::Checked;
 use crate::ir::Formula;
 use crate::quant::Format;
-use crate::schedule::Backend;
 
 /// A tray counts the bytes of a tile's rows in 32 bits.
 const WIDEST: usize = 1 << 22;
@@ -44,7 +43,7 @@ pub fn fused<D>(checked: &Checked<D>, output: usize, variant: &Variant) -> Optio
         if format.has_tensor_scale() { checked.tensor_scale(output).is_some() } else { format.run().is_some() };
     let keeps_blocks = epilogue.outputs()[output].axes.halves() == 1
         || pairs == variant.pairs && (pairs != Pairs::Halves || cols % format.run().unwrap_or(1) == 0);
-    let has_one_panel = variant.form == Form::Stored || variant.backend == Backend::Hopper && variant.widens();
+    let has_one_panel = variant.form == Form::Stored || variant.widens_one_panel();
     let has_team = !has_one_panel || team(format, epilogue.inputs()[0].axes.halves()) == 1;
     (is_local && keeps_blocks && has_team && (1..=WIDEST).contains(&cols) && cols % 8 == 0).then_some(format)
 }

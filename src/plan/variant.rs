@@ -1,6 +1,6 @@
 //! All that tells one of an epilogue's kernels from another.
 
-use super::{DEPTH, PANEL, tray};
+use super::{narrow, tray};
 use crate::call::{Argument, Checked, Operands};
 use crate::error::refuse;
 use crate::ir::Axes;
@@ -82,8 +82,22 @@ impl Variant {
 
     pub fn of<D>(checked: &Checked<D>, arch: Arch) -> Result<Self> {
         let (call, [of_rows, of_panels]) = (checked.call, checked.formats);
-        let form = form_of(checked)?;
-        let dtype = operand_type(checked, form)?;
+        let (form, operand) = match &call.operands {
+            Operands::Linear { w, .. } => {
+                let transposed = match (w, of_panels) {
+                    (Operand::Plain(w), None) => w.strides[1] == 1 && w.strides[2] != 1,
+                    (Operand::Transposed(_), Some(format)) => !format.is_promoted(),
+                    _ => false,
+                };
+                (Form::Rows { transposed }, "x")
+            }
+            Operands::Wgrad { .. } => (Form::Wgrad, "dy"),
+            Operands::Stored(_) => (Form::Stored, call.epilogue.inputs()[0].name.as_str()),
+        };
+        let dtype = if checked.formats == [None; 2] { checked.dtype } else { DType::Bf16 };
+        if dtype == DType::F64 || dtype == DType::F32 && form != Form::Stored {
+            refuse!(Type, "`{operand}` has type {dtype}; expected bf16 or f16 on the GPU");
+        }
 
         let is_native = |pairs| matches!(pairs, Pairs::Interleave(block) if matches!(block.get(), 1 | 32));
         let mut has_pairs = false;
@@ -129,28 +143,14 @@ impl Variant {
         {
             refuse!(Plan, "a kernel with this schedule and these formats cannot gather its rows");
         }
-        let has_paired_weights = form != Form::Wgrad && call.epilogue.inputs()[0].axes.halves() == 2;
-        if of_panels.is_some() && has_paired_weights && pairs != call.options.pairs {
-            refuse!(
-                Argument,
-                "`pairs` is {}; expected halves, interleave:1 or interleave:32 for quantised weights on the GPU",
-                call.options.pairs
-            );
-        }
-        let panel_scales = match of_panels.filter(|format| format.is_promoted()) {
-            None => 0,
-            Some(Format::Fp8Tensor) => 1,
-            Some(Format::Fp8Block128x128) if !has_paired_weights || pairs != Pairs::Halves => 1,
-            Some(Format::Fp8Block128x128) if checked.sizes.cols.is_multiple_of(PANEL as usize / 2) => 2,
-            Some(_) => PANEL,
-        };
+        narrow::check(checked, pairs)?;
         let mut variant = Self {
             arch,
             backend: arch.backend(checked.lines.backend)?,
             form,
             dtype,
             formats,
-            panel_scales,
+            panel_scales: narrow::panel_scales(checked),
             pairs,
             inputs,
             outputs,
@@ -165,47 +165,6 @@ impl Variant {
             }
         }
         Ok(variant)
-    }
-
-    /// Whether either operand is quantised.
-    pub fn is_narrow(&self) -> bool {
-        self.formats != [None; 2]
-    }
-
-    /// Whether float32 scales multiply the partial sums.
-    pub fn promotes(&self) -> bool {
-        self.panel_scales > 0
-    }
-
-    /// Whether the rows lie on the MMA's M axis, which in FP8 is faster unless each column has a scale of its own.
-    pub fn is_upright(&self) -> bool {
-        self.backend == Backend::Hopper && (1..PANEL).contains(&self.panel_scales)
-    }
-
-    /// Whether consumers widen the weights in their registers: 4-bit codes with `k` contiguous, under bf16 rows.
-    pub fn unpacks(&self) -> bool {
-        let is_packed = matches!(self.formats, [Some(Format::Mxfp4 | Format::Nvfp4), None]);
-        self.backend == Backend::Hopper && is_packed && self.form == Form::Rows { transposed: false }
-    }
-
-    /// Whether the tensor cores take FP8 as it is.
-    pub fn is_in_fp8(&self) -> bool {
-        self.backend == Backend::Hopper && self.promotes()
-    }
-
-    /// Whether the quantised operands are widened to bf16 on their way into the stages.
-    pub fn widens(&self) -> bool {
-        self.is_narrow() && !self.is_in_fp8() && !self.unpacks()
-    }
-
-    /// The length of one stage along the products.
-    pub fn depth(&self) -> u32 {
-        if self.is_in_fp8() { 2 * DEPTH } else { DEPTH }
-    }
-
-    /// Of one panel in one stage.
-    pub fn panel_bytes(&self) -> u32 {
-        PANEL * if self.unpacks() { DEPTH / 2 } else { 2 * DEPTH }
     }
 
     /// Whether the operand on the N axis has its depth as lines, as a weight gradient's do until they are quantised.
@@ -230,52 +189,4 @@ impl Variant {
             Pairs::Interleave(block) => block.get() as u32,
         }
     }
-}
-
-fn form_of<D>(checked: &Checked<D>) -> Result<Form> {
-    let w = match &checked.call.operands {
-        Operands::Linear { w, .. } => w,
-        Operands::Wgrad { .. } => return Ok(Form::Wgrad),
-        Operands::Stored(_) => return Ok(Form::Stored),
-    };
-    let transposed = match (w, checked.formats[1]) {
-        (Operand::Plain(w), None) => w.strides[1] == 1 && w.strides[2] != 1,
-        (Operand::Transposed(_), Some(format)) if !format.is_promoted() => {
-            let product = &checked.call.epilogue.inputs()[0];
-            if product.axes.halves() == 2 {
-                refuse!(
-                    Argument,
-                    "`w` is {format} with its blocks along n, which the GPU cannot split for `{product}`; expected \
-                     blocks along k"
-                );
-            }
-            true
-        }
-        _ => false,
-    };
-    Ok(Form::Rows { transposed })
-}
-
-fn operand_type<D>(checked: &Checked<D>, form: Form) -> Result<DType> {
-    let (name, dtype) = match (&checked.call.operands, checked.formats) {
-        (Operands::Linear { x, w }, [None, Some(format)] | [Some(format), None]) => {
-            let (name, plain) = if checked.formats[0].is_none() { ("x", x) } else { ("w", w) };
-            if let Some(other) = plain.plain().filter(|plain| plain.dtype != DType::Bf16) {
-                refuse!(
-                    Type,
-                    "`{name}` has type {}; expected bf16 on the GPU, as only that holds {format} exactly",
-                    other.dtype
-                );
-            }
-            return Ok(DType::Bf16);
-        }
-        (_, [Some(_), _]) => return Ok(DType::Bf16),
-        (Operands::Linear { .. }, _) => ("x", checked.dtype),
-        (Operands::Wgrad { .. }, _) => ("dy", checked.dtype),
-        (Operands::Stored(_), _) => (checked.call.epilogue.inputs()[0].name.as_str(), checked.dtype),
-    };
-    if dtype == DType::F64 || dtype == DType::F32 && form != Form::Stored {
-        refuse!(Type, "`{name}` has type {dtype}; expected bf16 or f16 on the GPU");
-    }
-    Ok(dtype)
 }

@@ -19,7 +19,7 @@ struct Tray {
   static constexpr u32 RUNS = UNITS * HALVES, BLOCK = F::BLOCK ? F::BLOCK : 8;
 
   static DEVICE u32 address_of(u32 row, u32 at) { return address(all_shared) + SHARED_BYTES + own_team() * TRAY_BYTES + OFFSET + 4 * (row * PITCH + at); }
-  static DEVICE float wide_scale(const Destination& to) { return F::BLOCK && !F::HAS_TENSOR_SCALE ? 1.0f : to.given.at(0); }
+  static DEVICE float wide_scale(const Destination& to) { return F::BLOCK && !F::HAS_TENSOR_SCALE ? 1.0f : to.given.at<F>(0); }
 
   static DEVICE void write(const Site& site, const Values& values) {
 #pragma unroll

@@ -9,14 +9,14 @@ using Partial = float[MAX_ROWS / 2];
 #define EIGHT(n) ONE(n), ONE(n + 1), ONE(n + 2), ONE(n + 3), ONE(n + 4), ONE(n + 5), ONE(n + 6), ONE(n + 7)
 #define PARTIALS {{accumulators}}
 {{#each heights}}
-#define LIST_{{height}} {{list}}
+#define HALF_{{height}} {{half}}
 {{/each}}
 
 #define SLICE(height, slice) \
-  "add.u32 low, %{{operands.panel}}, 2 * " #slice "; mov.b64 panel, {low, %{{operands.high}} };" \
-  "add.u32 low, %{{operands.rows}}, 2 * " #slice "; mov.b64 rows, {low, %{{operands.high}} };" \
-  "wgmma.mma_async.sync.aligned.m64n" #height "k32.f32.e4m3.e4m3 {" LIST_##height "}, panel, rows, " #slice " > 0, 1, 1;"
-#define HALF(height) \
+  "add.u32 low, %{{operands.panel}}, 2 * " #slice "; mov.b64 panel, {low, %{{operands.fixed}} };" \
+  "add.u32 low, %{{operands.rows}}, 2 * " #slice "; mov.b64 rows, {low, %{{operands.fixed}} };" \
+  "wgmma.mma_async.sync.aligned.m64n" #height "k32.f32.e4m3.e4m3 {" HALF_##height "}, panel, rows, " #slice " > 0, 1, 1;"
+#define PRODUCTS(height) \
   asm volatile("{ .reg .b32 low; .reg .b64 panel, rows; wgmma.fence.sync.aligned;" \
                SLICE(height, 0) SLICE(height, 1) SLICE(height, 2) SLICE(height, 3) "wgmma.commit_group.sync.aligned; }" \
                : PARTIALS : "r"(panel), "r"(rows), "n"(u32(Rows::FIXED >> 32)) : "memory")
@@ -24,7 +24,7 @@ using Partial = float[MAX_ROWS / 2];
 // Starts the products of half a panel, from the low words of the two descriptors.
 template <u32 HEIGHT> DEVICE void multiply_half(Partial& partial, u32 panel, u32 rows) {
 {{#each heights}}
-  if constexpr (HEIGHT == {{height}}) HALF({{height}});
+  if constexpr (HEIGHT == {{height}}) PRODUCTS({{height}});
 {{/each}}
 }
 template <int PENDING> DEVICE void await_half(Partial& partial) {

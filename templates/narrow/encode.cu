@@ -10,9 +10,9 @@ struct Given {
   float number;
   u32 stride;
 
-  DEVICE float at(u32 matrix) const {
+  template <class F> DEVICE float at(u32 matrix) const {
     const float scale = data ? __ldg(data + matrix * stride) : number;
-    return scale >= 0x1p-120f && scale < INF ? scale : NOT_A_NUMBER;
+    return scale >= (F::HAS_TENSOR_SCALE ? 0x1p-120f : 0x1p-126f) && scale < INF ? scale : NOT_A_NUMBER;
   }
 };
 

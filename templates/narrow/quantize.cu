@@ -127,7 +127,7 @@ struct Square {
 
 DEVICE float wide_scale(const Pass& pass, u32 matrix, u32 line) {
   if (F::BLOCK && !F::HAS_TENSOR_SCALE) return 1.0f;
-  if (!pass.amaxes) return pass.to.given.at(matrix);
+  if (!pass.amaxes) return pass.to.given.at<F>(matrix);
   const float amax = __uint_as_float(pass.amaxes[BY_LINE ? matrix * pass.lines + min(line, pass.lines - 1) : 0]);
   return F::HAS_TENSOR_SCALE ? tensor_scale_for(amax) : scale_for(amax);
 }

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from test_formats import BLOCKS, BYTES, assert_same_bits, assert_same_numbers, landmarks, magnitudes, pinned, spread
 
 import grouptile as gt
-from test_formats import BLOCKS, BYTES, assert_same_bits, assert_same_numbers, landmarks, magnitudes, pinned, spread
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("one_thread")]
 every_format = pytest.mark.parametrize("format", BLOCKS)

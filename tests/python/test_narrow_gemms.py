@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from test_formats import BLOCKS, BYTES, assert_same_bits, assert_same_numbers, spread
 from torch.nn.functional import pad
 
 import grouptile as gt
-from test_formats import BLOCKS, BYTES, assert_same_bits, assert_same_numbers, spread
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 PRODUCT = gt.Epilogue("epilogue product(acc[row, col]) { out y[row, col]: f32 = acc }")
@@ -65,7 +65,9 @@ def test_sums_that_need_no_rounding_are_exact(of_x, of_w, device):
 
 
 @pytest.mark.parametrize(("of_x", "of_w"), [FORMATS[0], FORMATS[4]])
-@pytest.mark.parametrize(("pairs", "cols"), [("halves", 192), ("halves", 200), ("interleave:1", 200), ("interleave:32", 160)])
+@pytest.mark.parametrize(
+    ("pairs", "cols"), [("halves", 192), ("halves", 200), ("interleave:1", 200), ("interleave:32", 160)]
+)
 def test_pairs_find_their_scales(of_x, of_w, pairs, cols, device):
     x, w = small(of_x, ROWS, 288, device=device), small(of_w, len(SIZES), 2 * cols, 288, device=device, seed=1)
     block = cols if pairs == "halves" else int(pairs.partition(":")[2])
@@ -102,7 +104,9 @@ def test_every_code_is_widened_exactly(format, device):
     # Products below 2^-126 and above 2^127 are not float32 numbers.
     scales = BYTES.view(torch.float8_e4m3fn) if format == "nvfp4" else torch.cat([BYTES[10:247], BYTES[255:]])
     scales = scales[None, :, None].expand(-1, -1, k // block)
-    w = gt.Quantized(format, codes.expand(1, scales.shape[1], -1), scales, 1.0 if format == "nvfp4" else None).to(device)
+    w = gt.Quantized(format, codes.expand(1, scales.shape[1], -1), scales, 1.0 if format == "nvfp4" else None).to(
+        device
+    )
     got = gt.grouped_linear(torch.eye(k, dtype=torch.bfloat16, device=device), w, gt.offsets([k], device), PRODUCT)
     assert_equal(got, wide(w)[0].T)
 
@@ -172,7 +176,11 @@ def test_no_rows_and_no_groups(precision, device):
 
 def marked(mark, product, output):
     """An epilogue whose `q` is its `y` in a format."""
-    body = "let a, b = acc; let v = " + ("a * b" if output == "col" else "(b, a * b)") if "2*" in product else "let v = acc"
+    body = (
+        "let a, b = acc; let v = " + ("a * b" if output == "col" else "(b, a * b)")
+        if "2*" in product
+        else "let v = acc"
+    )
     return gt.Epilogue(f"""epilogue marked(acc[row, {product}], s = 0.02) {{
         {body}
         out y[row, {output}]: f32 = v * s

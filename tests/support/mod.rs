@@ -1,6 +1,7 @@
 //! What the test programs share. Each uses only a part of it.
 #![allow(dead_code)]
 
+pub mod narrow;
 pub mod programs;
 
 use std::path::PathBuf;
