@@ -152,6 +152,18 @@ fn every_precision_is_fast_on_hopper() {
 }
 
 #[test]
+fn a_schedule_for_16_bits_goes_with_any_precision() {
+    let schedules =
+        ["tile 32 x 128; stages 8", "tile 192 x 128", "tile 64 x 256; buffers 8", "heights fixed; stages 2"];
+    for (lines, (name, mut call)) in
+        schedules.into_iter().flat_map(|lines| std::iter::repeat(lines).zip(support::narrow::calls()))
+    {
+        call.options.schedule = Some(Epilogue::linear().parse_schedule(lines).unwrap().into());
+        Plan::new(&call).unwrap_or_else(|error| panic!("{name} with {lines}: {error}"));
+    }
+}
+
+#[test]
 fn block_fp8_is_multiplied_in_fp8_on_hopper() {
     for (name, cuda) in narrow_snapshots(HOPPER) {
         assert_eq!(sass(&name, &cuda).contains("F32.E4M3.E4M3"), name.contains("fp8_block"), "{name}");

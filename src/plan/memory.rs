@@ -81,9 +81,14 @@ impl Demand<'_> {
     /// The ring takes all that is left. A stage is freed only once the next is in use, and one may be lost where the
     /// ring wraps round, so it needs room for three.
     fn hopper(&self, limit: u32) -> Result<Memory, String> {
-        let (least, most) =
-            if let Stages::Exactly(count) = self.stages { (count.max(3), count) } else { (3, MOST_STAGES) };
-        let most = if self.variant.is_upright() { most.max(3) } else { most }; // its product needs them
+        let (least, most) = match self.stages {
+            // A count that was written for 16-bit stages need not fit these, so it is only a limit. An upright product needs three.
+            Stages::Exactly(count) if self.variant.is_narrow() => {
+                (3, count.max(if self.variant.is_upright() { 3 } else { 2 }))
+            }
+            Stages::Exactly(count) => (count.max(3), count),
+            Stages::Auto => (3, MOST_STAGES),
+        };
         let queued = self.queued();
         let ahead = [8, 4].into_iter().find(|ahead| ahead * queued <= 48 * KIB).unwrap_or(2);
         let (stage, buffers) = (self.stage(), 2 * self.dock.bytes() + self.needs.trays.bytes_for(2) + ahead * queued);

@@ -22,10 +22,15 @@ pub fn check<D>(checked: &Checked<D>, pairs: Pairs) -> Result<()> {
         }
     }
     let product = &call.epilogue.inputs()[0];
+    let can_split = match call.options.pairs {
+        Pairs::Halves => checked.sizes.cols.is_multiple_of(32),
+        Pairs::Interleave(block) => block.get() == 1,
+    };
     match (w, checked.formats[1].filter(|_| product.axes.halves() == 2)) {
-        (Operand::Transposed(_), Some(format)) if !format.is_promoted() => refuse!(
+        (Operand::Transposed(_), Some(format)) if !format.is_promoted() && !can_split => refuse!(
             Argument,
-            "`w` is {format} with its blocks along n, which the GPU cannot split for `{product}`; expected blocks along k"
+            "`w` is {format} with its blocks along n, which the GPU cannot split for `{product}`; expected blocks along \
+             k, or interleave:1, or halves of a multiple of 32 columns"
         ),
         (_, Some(_)) if pairs != call.options.pairs => refuse!(
             Argument,

@@ -168,6 +168,8 @@ fn gemm(variant: &Variant, needs: &Needs, mut dock: Dock, tallest: u32) -> Resul
         _ if variant.widens_one_panel() => Some(1),
         asked => asked,
     };
+    // For the same reason its lines give way where they no longer fit.
+    let yields = variant.is_narrow() || asked != panels_asked;
     // Without room for two blocks on a multiprocessor, one block takes two panels.
     let is_cramped = variant.arch.is_cramped();
     // Gathered rows cross between a cluster's blocks too slowly for one panel, so by default they serve two.
@@ -198,9 +200,9 @@ fn gemm(variant: &Variant, needs: &Needs, mut dock: Dock, tallest: u32) -> Resul
                 rows -= needs.grain
             }
             Ok(memory) => break memory,
-            Err(_) if lines.buffers.is_none() && dock.buffers > 2 => dock.buffers -= 1,
+            Err(_) if (lines.buffers.is_none() || yields) && dock.buffers > 2 => dock.buffers -= 1,
             Err(_) if asked.is_none() && panels > 1 => panels = 1,
-            Err(_) if (lines.tile.is_none() || asked != panels_asked) && rows > SUBTILE => rows -= SUBTILE,
+            Err(_) if (lines.tile.is_none() || yields) && rows > SUBTILE => rows -= SUBTILE,
             Err(sum) if lines.tile.is_none() && lines.stages.is_none() && lines.buffers.is_none() => refuse!(
                 Plan,
                 "the epilogue has too many tensors for shared memory, even with the smallest tile: {sum}; split it in two{}",

@@ -69,22 +69,27 @@ struct Widener {
 
   DEVICE Widener(const Quantized& operand, const Problem& p, const Tile& tile, u32 matrix, u32 length, u32 queue)
       : codes(operand.codes), scales(operand.scales), p(p), queue(queue) {
-    const u32 within = thread() / ACROSS, element = TRANSPOSED * tile.col + thread() % ACROSS * ELEMENTS;
+    const u32 within = thread() / ACROSS, element = TRANSPOSED * (tile.col << WOVEN) + thread() % ACROSS * ELEMENTS;
     const u32 line = TRANSPOSED ? within : IS_PANEL ? line_of(p, tile.col + within, 0) : tile.row + within;
     granule = matrix * codes.matrix + line * codes.line + element / ELEMENTS;
     byte = u64(scales.data) % 8 + matrix * scales.matrix + line * scales.line + element / BLOCK * block_stride();
-    lines_left = (TRANSPOSED ? length : IS_PANEL ? p.cols - tile.col : tile.rows) - within, elements_left = (TRANSPOSED ? p.cols : length) - element;
+    lines_left = (TRANSPOSED ? length : IS_PANEL ? p.cols - tile.col : tile.rows) - within, elements_left = (TRANSPOSED ? p.cols << WOVEN : length) - element;
   }
 
-  // How far granule `i` of a step lies from the first: so many lines of the stage, which may be more of the operand's.
-  struct Offset { u32 within, lines, elements; };
+  // How far granule `i` of a step lies from the first: in the tile, and in the operand, where halves lie apart.
+  struct Offset { u32 down, along, lines, elements; };
   DEVICE Offset offset_of(u32 step, u32 i) const {
     const u32 at = i * STRIDE, depth = step * DEPTH;
-    if constexpr (TRANSPOSED) return {depth + at % DEPTH, depth + at % DEPTH, at / DEPTH * 64};
-    else if constexpr (IS_PANEL) return {at % TILE_COLS, line_of(p, at % TILE_COLS, at / TILE_COLS), depth};
-    else return {at, at, depth};
+    if constexpr (TRANSPOSED) {
+      const u32 line = depth + at % DEPTH, atom = at / DEPTH;
+      return PRODUCT_HALVES == 2 && !WOVEN ? Offset{line, 0, line, atom * p.cols} : Offset{line, atom * 64, line, atom * 64};
+    } else if constexpr (IS_PANEL) {
+      return {at % TILE_COLS, depth, line_of(p, at % TILE_COLS, at / TILE_COLS), depth};
+    } else {
+      return {at, depth, at, depth};
+    }
   }
-  DEVICE bool exists(Offset by, u32 scale = 0) const { return i32(by.within) < lines_left && i32(by.elements + scale * BLOCK) < elements_left; }
+  DEVICE bool exists(Offset by, u32 scale = 0) const { return i32(by.down) < lines_left && i32(by.along + scale * BLOCK) < elements_left; }
   DEVICE u32 codes_in_queue(u32 step, u32 i) const { return queue + step % AHEAD * SLOT_BYTES + 16 * (i * THREADS + thread()); }
 
   // The thread's copies of a scale go round a circle, which starts at another bank than its neighbours'.

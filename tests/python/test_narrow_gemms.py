@@ -84,6 +84,13 @@ def test_stored_weights_can_be_read_transposed(of_x, of_w, device):
         assert_equal(got, expected.bfloat16().double())
 
 
+@pytest.mark.parametrize(("format", "pairs", "cols"), [("mxfp4", "halves", 160), ("mxfp8", "interleave:1", 100)])
+def test_transposed_weights_may_have_pairs(format, pairs, cols, device):
+    x, w = small(None, ROWS, 200, device=device), small(format, len(SIZES), 200, 2 * cols, device=device, seed=1)
+    swapped = per_group(wide(x), wide(w).mT).unflatten(1, (-1, 2, cols if pairs == "halves" else 1)).flip(2).flatten(1)
+    assert_equal(gt.grouped_linear(x, w.mT, gt.offsets(SIZES, device), PAIRS, pairs=pairs), swapped)
+
+
 @pytest.mark.parametrize(("of_x", "of_w"), [FORMATS[0], *FORMATS[3:6]])
 def test_low_tiles_and_odd_strides_give_the_same_sums(of_x, of_w, device):
     def scattered(part):
@@ -122,7 +129,8 @@ def rounding_of(a, b, in_fp8):
     """The most by which `a @ b.T` can be off.
 
     In float32, each term is rounded once, and scales round a few times more. An instruction of Hopper's FP8 tensor
-    cores adds 32 products to a sum that starts afresh every 128. It cuts all 33, and the result, 13 bits below the largest.
+    cores adds 32 products to a sum that starts afresh every 128. It cuts all 33, and the result, 13 bits below
+    the largest.
     """
     bound = (a.shape[1] + 8) * 2.0**-24 * (a.abs() @ b.abs().T)
     if not in_fp8 or not a.shape[1]:
@@ -235,3 +243,5 @@ def test_what_the_gpu_cannot_multiply_is_refused():
         gt.grouped_linear(x.half(), w, offs)
     with pytest.raises(ValueError, match="`pairs` is interleave:2; expected halves, interleave:1 or interleave:32"):
         gt.grouped_linear(x, w, offs, gt.swiglu, pairs="interleave:2")
+    with pytest.raises(ValueError, match="`w` is mxfp4 with its blocks along n, which the GPU cannot split"):
+        gt.grouped_linear(x, w.mT, offs, gt.swiglu, pairs="interleave:32")
