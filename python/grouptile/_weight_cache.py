@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
@@ -28,6 +29,7 @@ class _Entry(NamedTuple):
 
 
 _entries: dict[Hashable, _Entry] = {}
+_steps_are_replayed = False  # by a CUDA graph, which tells nobody
 
 
 def clear_weight_cache() -> None:
@@ -58,7 +60,11 @@ def as_multiplied(
 
     if rehearses:
         return blank(parts[0], format, w.shape)
-    if not all(_counts_writes(part, in_graph) for part in parts) or _is_for_cuda_graph(device):
+    _watch_optimizers()
+    is_counted = (
+        not _steps_are_replayed and not _is_sharding() and all(_counts_writes(part, in_graph) for part in parts)
+    )
+    if not is_counted or _is_for_cuda_graph(device):
         return make()
     return _cached(parts, (format, w.shape, source is not w or (isinstance(w, Matrices) and w.flipped)), make)
 
@@ -70,6 +76,12 @@ def _transposed_copy(part: Tensor) -> Tensor:
 def _counts_writes(tensor: Tensor, in_graph: bool) -> bool:
     """A compiled graph reuses its own buffers, and views its inputs, behind the version counter's back."""
     return not tensor.is_inference() and (not in_graph or tensor.requires_grad or type(tensor) is torch.nn.Parameter)
+
+
+def _is_sharding() -> bool:
+    """FSDP gathers new values into the same storage under the same version, and its tensors bear no mark."""
+    states = sys.modules.get("torch.distributed._composable_state")
+    return states is not None and any(hasattr(module, "unshard") for module in states._module_state_mapping)
 
 
 def _is_for_cuda_graph(device: torch.device) -> bool:
@@ -96,7 +108,6 @@ def _cached(sources: Sequence[Tensor], how: Hashable, make: Callable[[], Quantiz
         return entry.copy
     del entry
     _entries.pop(key, None)  # so that the new copy can take the old one's memory
-    _watch_optimizers()
     copy = make()
     _entries[key] = _Entry(stamp, copy, [weakref.ref(each, lambda _: _entries.pop(key, None)) for each in storages])
     return copy
@@ -105,4 +116,10 @@ def _cached(sources: Sequence[Tensor], how: Hashable, make: Callable[[], Quantiz
 @cache
 def _watch_optimizers() -> None:
     """Fused optimisers count no writes, and those with master weights copy them back through `.data`."""
-    register_optimizer_step_post_hook(_disable_dynamo(lambda *_: clear_weight_cache()))
+    register_optimizer_step_post_hook(_disable_dynamo(_after_step))
+
+
+def _after_step(*_: object) -> None:
+    global _steps_are_replayed
+    _steps_are_replayed |= torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
+    clear_weight_cache()

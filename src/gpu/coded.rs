@@ -78,8 +78,7 @@ impl Draft {
         let is_empty = scales.count() == 0;
         let [matrix, line, block] = stack(name, scales)?.map(|dimension| if is_empty { 0 } else { dimension.stride });
         // A weight gradient counts its blocks on through the next matrices.
-        let block =
-            if block == 0 && scales.shape.len() == 3 && format.run().is_some() && !is_empty { matrix } else { block };
+        let block = if matches!(scales.shape[..], [_, _, 1]) && format.run().is_some() { matrix } else { block };
         let shift = if *format == Format::Fp8Block128x128 { 7 } else { 0 };
         let stride = tensor_scale.as_ref().map_or(Ok(0), |scale| stride_of(name, scale))?;
         self.address(Some(if is_empty { Address::Zeros } else { scales.data }));

@@ -104,6 +104,15 @@ def test_low_tiles_and_odd_strides_give_the_same_sums(of_x, of_w, device):
             assert_equal(got, per_group(wide(x), wide(w)))
 
 
+@pytest.mark.parametrize(("of_x", "of_w"), [FORMATS[0], FORMATS[4]])
+def test_scales_may_be_broadcast(of_x, of_w, device):
+    x, w = small(of_x, ROWS, 384, device=device), small(of_w, len(SIZES), 136, 384, device=device, seed=1)
+    w = gt.Quantized(of_w, w.values, w.scales[:, :1, :1].expand_as(w.scales))
+    expected = wide(w.to("cpu")).to(device)
+    assert_equal(wide(w), expected)
+    assert_equal(gt.grouped_linear(x, w, gt.offsets(SIZES, device), PRODUCT), per_group(wide(x), expected))
+
+
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp4", "nvfp4"])
 def test_every_code_is_widened_exactly(format, device):
     codes = BYTES if "fp4" in format else BYTES.where(BYTES % 128 != 127, 0).view(torch.float8_e4m3fn)

@@ -1,6 +1,8 @@
 """Weights are quantised once for each update, and never read stale."""
 
 import copy
+import subprocess
+import sys
 import weakref
 
 import pytest
@@ -204,3 +206,37 @@ def test_so_does_one_of_inductors():
         torch.compiler.cudagraph_mark_step_begin()
         assert_fresh(layer, graph)
         layer.w1.detach().neg_()
+
+
+@pytest.mark.gpu
+def test_a_replayed_optimiser_step_leaves_no_stale_copy(monkeypatch):
+    monkeypatch.setattr(_weight_cache, "_steps_are_replayed", False)
+    layer, graph = layer_on("cuda"), torch.cuda.CUDAGraph()
+    optimizer = torch.optim.SGD([layer.w1], lr=1.0)
+    layer.w1.grad = torch.full_like(layer.w1, 0.125)
+    layer(*batch("cuda", dtype=torch.bfloat16))
+    with torch.cuda.graph(graph):
+        optimizer.step()
+    for _ in range(2):
+        graph.replay()
+        assert_fresh(layer)
+
+
+SHARDED = """
+import torch, grouptile as gt
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+torch.distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
+layer = gt.nn.Experts(2, 32, 32, precision="mxfp8")
+fully_shard(layer, mesh=init_device_mesh("cpu", (1,)), reshard_after_forward=True)
+layer(torch.ones(3, 32), torch.tensor([[0], [1], [1]]), torch.ones(3, 1))
+assert not gt._weight_cache._entries
+"""
+
+
+def test_nothing_is_kept_under_fsdp():
+    """Whether a stale copy would show depends on the address that the allocator gives the gathered weight."""
+    done = subprocess.run([sys.executable, "-c", SHARDED], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
