@@ -121,5 +121,5 @@ def _watch_optimizers() -> None:
 
 def _after_step(*_: object) -> None:
     global _steps_are_replayed
-    _steps_are_replayed |= torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
+    _steps_are_replayed |= torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
     clear_weight_cache()
