@@ -109,7 +109,9 @@ proptest! {
 #[test]
 fn sizes_do_not_reach_the_cuda() {
     for epilogue in support::shipped() {
-        let [small, large] = [(1, 0, 2), (64, 100_000, 4096)]
+        // A kernel quantises only whole runs of 8 columns itself.
+        let least = if epilogue.outputs().iter().any(|output| output.format.is_some()) { 16 } else { 2 };
+        let [small, large] = [(1, 0, least), (64, 100_000, 4096)]
             .map(|(groups, rows, n)| Plan::new(&support::outline(&epilogue, groups, rows, n)).unwrap().emit());
         assert!(small == large, "{epilogue:?}");
     }

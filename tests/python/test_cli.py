@@ -117,7 +117,12 @@ def test_mxfp4_weights_are_read_as_checkpoints_have_them(layout, device, run):
         stored = {"w": w.values.unflatten(-1, (-1, 16)), "w.scales": w.scales.view(torch.uint8)}
     if layout == "float4":
         stored["w"] = w.values.view(torch.float4_e2m1fn_x2)
-    _, outputs = run(tensors | stored, "--device", device, "--weights", "n" if layout == "transposed" else "k")
+    options = "--device", device, "--weights", "n" if layout == "transposed" else "k"
+    if layout == "transposed" and device == "cuda":  # its halves of 24 columns split a block
+        done, _ = run(tensors | stored, *options, status=1)
+        assert "or halves of a multiple of 32 columns" in done.stderr
+        return
+    _, outputs = run(tensors | stored, *options)
     wide = gt.dequantize(w).mT if layout == "transposed" else gt.dequantize(w)
     assert_near(outputs["h"], swiglu(**tensors | {"w": wide}))
 

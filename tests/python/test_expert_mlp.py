@@ -78,8 +78,10 @@ def test_it_saves_the_first_product_and_nothing_else_of_its_own(device):
 @pytest.mark.parametrize("training", [True, False], ids=["training", "inference"])
 def test_the_forward_holds_no_other_memory(training):
     problem = Mlp(SWIGLU, "cuda", [256, 256], tail=0)
-    problem.run()
-    gc.collect()
+    # No backward: autograd's thread may free its last tensors after the call has returned.
+    problem.forward(None if training else ())
+    while gc.collect():
+        pass
     before = torch.cuda.memory_allocated()
     outputs, _ = problem.forward(None if training else ())
     held = torch.cuda.memory_allocated() - before - outputs["y"].nbytes

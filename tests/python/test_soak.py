@@ -228,30 +228,48 @@ def keep_no_freed_memory():
     assert all(ctypes.CDLL(None).mallopt(threshold, MIB) for threshold in (trim_threshold, mmap_threshold))
 
 
+class Heap(ctypes.Structure):
+    """glibc's `mallinfo2`."""
+
+    NAMES = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = tuple((name, ctypes.c_size_t) for name in NAMES.split())
+
+
 def memory():
-    """Resident bytes on the host, bytes in PyTorch's device tensors, and device bytes outside its allocator."""
+    """Resident and allocated bytes on the host, bytes in PyTorch's device tensors, and device bytes outside those."""
     gt.synchronize()
     torch.cuda.synchronize()
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
+    libc = ctypes.CDLL(None)
+    libc.mallinfo2.restype = Heap
+    libc.malloc_trim(0)
+    heap = libc.mallinfo2()
     resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     free, total = torch.cuda.mem_get_info()
-    return resident, torch.cuda.memory_allocated(), total - free - torch.cuda.memory_reserved()
+    return (
+        resident,
+        heap.uordblks + heap.hblkhd,
+        torch.cuda.memory_allocated(),
+        total - free - torch.cuda.memory_reserved(),
+    )
 
 
 @pytest.mark.gpu
-def test_20000_launches_give_no_wrong_value_touch_no_guard_and_leak_nothing():
+def test_20000_launches_give_no_wrong_value_touch_no_guard_and_leak_nothing(monkeypatch):
+    # Each of the reference's threads would leave free memory resident, in an arena that glibc does not trim.
+    monkeypatch.setenv("RAYON_NUM_THREADS", "1")
     keep_no_freed_memory()
     workers = hire("cuda", most_rows=3000)
     with ThreadPoolExecutor(THREADS) as threads:
         soak(threads, workers, range(4000), sample_every=100)
         warm = memory()
         soak(threads, workers, range(4000, 20_000), sample_every=100)
-        host, tensors, device = (after - before for before, after in zip(warm, memory()))
+        host, heap, tensors, device = (after - before for before, after in zip(warm, memory()))
     kernels, samples = set().union(*(worker.keys for worker in workers)), sum(worker.samples for worker in workers)
-    print(f"{len(kernels)} kernels, {samples} samples; bytes grown: host {host}, tensors {tensors}, device {device}")
+    print(f"{len(kernels)} kernels, {samples} samples; bytes grown: {host=}, {heap=}, {tensors=}, {device=}")
     assert len(kernels) <= len(kinds()) + 2  # and the two helpers
     assert host < 16 * MIB
+    assert heap < 2 * MIB
     assert tensors <= 0
     # The card's free memory is also that of other processes.
     assert device <= 2 * MIB or "PYTEST_XDIST_WORKER" in os.environ
