@@ -221,8 +221,8 @@ impl Current {
         result::ctx::synchronize().map_err(failed("finish its work"))
     }
 
-    /// A tensor map whose box is swizzled over its whole innermost extent, if that is 64 or 128 bytes. Dimensions run innermost first, and
-    /// `strides` are the bytes between neighbours in all but the first.
+    /// A tensor map whose box is swizzled over its whole innermost extent, if that is 64 or 128 bytes. Dimensions
+    /// run innermost first, and `strides` are the bytes between neighbours in all but the first.
     pub fn tensor_map(
         &self,
         base: DevicePtr,
