@@ -82,7 +82,8 @@ impl Demand<'_> {
     /// ring wraps round, so it needs room for three.
     fn hopper(&self, limit: u32) -> Result<Memory, String> {
         let (least, most) = match self.stages {
-            // A count that was written for 16-bit stages need not fit these, so it is only a limit. An upright product needs three.
+            // A count that was written for 16-bit stages need not fit these, so it is only a limit.
+            // An upright product needs three.
             Stages::Exactly(count) if self.variant.is_narrow() => {
                 (3, count.max(if self.variant.is_upright() { 3 } else { 2 }))
             }
