@@ -11,7 +11,7 @@ import torch
 import entry
 import grouptile as gt
 import peers
-from workloads import WORKLOADS, race
+from workloads import WORKLOADS, race, require_gpu
 
 
 def summarise(records: list[dict[str, Any]], ours: str) -> None:
@@ -39,8 +39,7 @@ def main() -> None:
     known = [load.name for load in WORKLOADS]
     if unknown := set(arguments.names) - set(known):
         parser.error(f"there is no workload {min(unknown)}; the choices are {', '.join(known)}")
-    if not torch.cuda.is_available():
-        parser.exit(1, "the benchmark needs a Hopper GPU, and PyTorch finds no GPU\n")
+    require_gpu(parser)
 
     os.environ["GROUPTILE_TUNED"] = "0"  # or a remembered schedule would stand in for the default
     peers.precompile_all()

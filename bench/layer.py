@@ -14,7 +14,7 @@ from transformers import Qwen3MoeConfig
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 import grouptile as gt
-from workloads import WORKLOADS, Workload, race
+from workloads import WORKLOADS, Workload, race, require_gpu
 
 TOP = 8
 LAYERS = {load.name: load for load in WORKLOADS if load.name in ("qwen3-30b", "olmoe")}
@@ -115,8 +115,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=[*LAYERS, "first_step"], default=[*LAYERS, "first_step"])
     parser.add_argument("--eager", action="store_true", help="leaves out the entries under torch.compile")
     arguments = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.exit(1, "the benchmark needs a Hopper GPU, and PyTorch finds no GPU\n")
+    require_gpu(parser)
     print(torch.cuda.get_device_name(), "torch", torch.__version__, flush=True)
     if "first_step" in arguments.only:
         first_step()

@@ -13,7 +13,7 @@ import torch
 import entry
 import grouptile as gt
 from peers import KERNELS, Layer
-from workloads import WORKLOADS, Contestant, race
+from workloads import WORKLOADS, Contestant, race, require_gpu
 
 FIRST_CALL = """
 import time, torch, grouptile as gt
@@ -112,8 +112,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=measures, default=list(measures))
     chosen = parser.parse_args().only
-    if not torch.cuda.is_available():
-        parser.exit(1, "the benchmark needs a Hopper GPU, and PyTorch finds no GPU\n")
+    require_gpu(parser)
     print(torch.cuda.get_device_name(), "torch", torch.__version__)
     for name in chosen:
         measures[name]()

@@ -9,7 +9,7 @@ import entry
 import grouptile as gt
 from peers import Layer
 from small import ROWS, small
-from workloads import WORKLOADS, Contestant, race
+from workloads import WORKLOADS, Contestant, race, require_gpu
 
 
 def scaled_grouped_mm(layer: Layer, x: Tensor, w: Tensor) -> Contestant:
@@ -61,8 +61,7 @@ def stored(layer: Layer, format: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.exit(1, "the benchmark needs a Hopper GPU, and PyTorch finds no GPU\n")
+    require_gpu(parser)
     print(torch.cuda.get_device_name(), "torch", torch.__version__)
     for load in WORKLOADS:
         print(f"{load.name:14}{training(Layer(load))}", flush=True)

@@ -7,7 +7,7 @@ import torch
 
 import entry
 import peers
-from workloads import WORKLOADS, Contestant, Workload, race
+from workloads import WORKLOADS, Contestant, Workload, race, require_gpu
 
 ROWS = (1, 8, 32)
 
@@ -31,8 +31,7 @@ def readers(memory: torch.Tensor) -> dict[str, Contestant]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.exit(1, "the benchmark needs a Hopper GPU, and PyTorch finds no GPU\n")
+    require_gpu(parser)
     print(torch.cuda.get_device_name(), "torch", torch.__version__, "| share of the read bandwidth, speed over PyTorch")
     memory = torch.randn(1 << 29, device="cuda")
     for load in WORKLOADS:

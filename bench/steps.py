@@ -10,7 +10,7 @@ from torch import Tensor
 
 import grouptile as gt
 from peers import Layer
-from workloads import WORKLOADS, Contestant, race
+from workloads import WORKLOADS, Contestant, race, require_gpu
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 OLMOE = next(load for load in WORKLOADS if load.name == "olmoe")
@@ -54,8 +54,7 @@ def step(layer: Layer, name: str, learned: dict[str, str]) -> Contestant:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.exit(1, "the benchmark needs a Hopper GPU, and PyTorch finds no GPU\n")
+    require_gpu(parser)
     print(torch.cuda.get_device_name(), "torch", torch.__version__)
     for family, yardstick in ((GATED, "swiglu"), (PLAIN, "srelu")):
         layer = Layer(replace(OLMOE, gated=family is GATED))

@@ -1,5 +1,6 @@
 """The benchmark's workloads and its stopwatch: one GPU's share of real MoE layers, in bf16."""
 
+import argparse
 import random
 import statistics
 from collections.abc import Callable, Mapping
@@ -71,3 +72,8 @@ def race(contestants: Mapping[str, Contestant], total_ms: float = 1000.0) -> dic
     rounds(1)  # compiles and allocates
     count = max(8, round(total_ms / sum(times[-1] for times in rounds(2).values())))
     return {name: statistics.mean(times[count // 4 :]) for name, times in rounds(count).items()}
+
+
+def require_gpu(parser: argparse.ArgumentParser) -> None:
+    if not torch.cuda.is_available():
+        parser.exit(1, "the benchmark needs a Hopper GPU, and PyTorch finds no GPU\n")

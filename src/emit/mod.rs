@@ -49,9 +49,10 @@ fn registry(backend: &[(&str, &str)]) -> Handlebars<'static> {
 }
 
 static HOPPER: LazyLock<Handlebars> = LazyLock::new(|| {
-    registry(
-        &templates! { "hopper/": ptx dock ring loader gather wideners mma mainloop promoting upright unpacking roles stored; },
-    )
+    registry(&templates! {
+        "hopper/": ptx dock ring loader gather wideners mma roles stored;
+        "hopper/": accumulators mainloop promoting upright unpacking;
+    })
 });
 static PORTABLE: LazyLock<Handlebars> =
     LazyLock::new(|| registry(&templates! { "portable/": ptx dock loader mma mainloop widening roles stored; }));

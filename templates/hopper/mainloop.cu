@@ -1,13 +1,6 @@
 // ---- The mainloop: one chain of accumulators, in ascending order ----
 
-// The accumulators as asm operands: those of the panel's two halves in turn. A tile uses as many as it has rows.
-#define TWO(n) "+f"(acc[0][n]), "+f"(acc[1][n])
-#define EIGHT(n) TWO(n), TWO(n + 1), TWO(n + 2), TWO(n + 3), TWO(n + 4), TWO(n + 5), TWO(n + 6), TWO(n + 7)
-#define ACCUMULATORS {{accumulators}}
-{{#each heights}}
-#define LOW_{{height}} {{low}}
-#define HIGH_{{height}} {{high}}
-{{/each}}
+{{> accumulators}}
 
 #define WGMMA(height, half, panel) \
   "wgmma.mma_async.sync.aligned.m64n" #height "k16.f32.{{dtype}}.{{dtype}} {" half##_##height "}, " panel ", rows, keep, 1, 1, {{transposes}};"
@@ -15,7 +8,6 @@
   WGMMA(height, LOW, "low") \
   "add.s64 low, low, %{{operands.panel_slice}}; add.s64 rows, rows, %{{operands.rows_slice}}; setp.eq.u32 keep, 0, 0;"
 #define SLICE(height) "add.s64 high, low, %{{operands.half}};" WGMMA(height, HIGH, "high") NARROW_SLICE(height)
-#define CASE(label, slices) #label ": wgmma.fence.sync.aligned;" slices "wgmma.commit_group.sync.aligned; bra.uni DONE;"
 
 // Starts the products of one stage. They add to the accumulators only if `keep`.
 //
@@ -36,7 +28,6 @@ DEVICE void multiply_stage(Accumulators& acc, u32 which, u64 panel, u64 rows, u3
                : "r"(which), "l"(panel), "l"(rows), "r"(keep), "n"(PANEL_BYTES / 2 / 16), "n"(Panel::SLICE), "n"(Rows::SLICE) : "memory");
 }
 DEVICE void await_earlier_stages() { asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory"); }
-DEVICE void await_all_stages(Accumulators& acc) { asm volatile("wgmma.wait_group.sync.aligned 0;" : ACCUMULATORS :: "memory"); }
 
 DEVICE void multiply(Accumulators& acc, const Problem& p, const Ticket& t, u32 consumer, u32 halves) {
   const u32 steps = t.steps(p), bytes = stage_bytes(t.height());

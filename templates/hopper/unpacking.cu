@@ -6,16 +6,11 @@
 constexpr u32 SLICES = DEPTH / 16;
 using Widened = u32[SLICES][2][4];  // for each slice and half
 
-// The accumulators and the widened codes as asm operands.
-#define TWO(n) "+f"(acc[0][n]), "+f"(acc[1][n])
-#define EIGHT(n) TWO(n), TWO(n + 1), TWO(n + 2), TWO(n + 3), TWO(n + 4), TWO(n + 5), TWO(n + 6), TWO(n + 7)
-#define ACCUMULATORS {{accumulators}}
+{{> accumulators}}
+
+// The widened codes as asm operands.
 #define FOUR(words) "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
 #define BOTH(slice) FOUR(widened[slice][0]), FOUR(widened[slice][1])
-{{#each heights}}
-#define LOW_{{height}} {{low}}
-#define HIGH_{{height}} {{high}}
-{{/each}}
 
 #define WGMMA(height, half, panel) \
   "wgmma.mma_async.sync.aligned.m64n" #height "k16.f32.bf16.bf16 {" half##_##height "}, {" panel "}, rows, keep, 1, 1, 0;"
@@ -23,7 +18,6 @@ using Widened = u32[SLICES][2][4];  // for each slice and half
   "mov.b64 rows, {word, %{{operands.fixed}} };" WGMMA(height, LOW, low) WGMMA(height, HIGH, high) "add.u32 word, word, 2; setp.eq.u32 keep, 0, 0;"
 #define STAGE(height){{#each widened}} \
   SLICE(height, "{{this.[0]}}", "{{this.[1]}}"){{/each}}
-#define CASE(label, slices) #label ": wgmma.fence.sync.aligned;" slices "wgmma.commit_group.sync.aligned; bra.uni DONE;"
 
 // Starts the products of one stage, from the low word of the rows' descriptor. Each height is a case of its own.
 DEVICE void multiply_stage(Accumulators& acc, u32 which, const Widened& widened, u32 rows, u32 keep) {
@@ -39,7 +33,6 @@ DEVICE void multiply_stage(Accumulators& acc, u32 which, const Widened& widened,
                : ACCUMULATORS
                : BOTH(0), BOTH(1), BOTH(2), BOTH(3), "r"(which), "r"(rows), "r"(keep), "n"(u32(Rows::FIXED >> 32)) : "memory");
 }
-DEVICE void await_stage(Accumulators& acc) { asm volatile("wgmma.wait_group.sync.aligned 0;" : ACCUMULATORS :: "memory"); }
 
 // Each lane of a quad reads the scales of one line, in aligned words, one word ahead of its use.
 struct LineScales {
@@ -111,7 +104,7 @@ DEVICE void multiply(Accumulators& acc, const Scales& scales, const Problem& p, 
       are_small &= is_small<PanelFormat>(first) && is_small<PanelFormat>(second);
     }
     are_small = __all_sync(ALL_LANES, are_small);
-    await_stage(acc);
+    await_all_stages(acc);
     if (step) release(p, stage - 1);
     Widened widened;
     if (are_small) widen<true>(widened, codes, {unbiased<PanelFormat>(factors[0])});
@@ -119,6 +112,6 @@ DEVICE void multiply(Accumulators& acc, const Scales& scales, const Problem& p, 
     multiply_stage(acc, which, widened, Rows::at(SHARED.ring + head + PANELS * PANEL_BYTES), step);
   }
   give_turn(consumer ^ 1);
-  await_stage(acc);
+  await_all_stages(acc);
   release(p, stage - 1);
 }

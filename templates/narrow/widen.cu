@@ -1,4 +1,4 @@
-// ---- Widening: threads step codes into the bf16 lines of a stage ----
+// ---- Widening: threads turn codes into the bf16 lines of a stage ----
 
 // 16 bytes of codes, and their narrow scales.
 template <class F>
