@@ -13,6 +13,7 @@ from torch.nn import Parameter
 from ._epilogue import Bound, Epilogue, Value, bound
 from ._expert import expert_mlp
 from ._launch import Settings
+from ._learnable import LearnableInputs, learnable_dtype
 from ._moe import moe
 
 __all__ = ["Experts"]
@@ -20,16 +21,25 @@ __all__ = ["Experts"]
 _SWIGLU = Epilogue.built_in("swiglu")
 
 
+class ActInputs(LearnableInputs, torch.nn.ParameterDict):
+    """The learnable inputs of an `Experts`, by name."""
+
+    __call__ = torch.nn.Module.__call__  # a `ParameterDict` refuses calls
+
+    def _register(self, name: str, parameter: Parameter) -> None:
+        self[name] = parameter
+
+
 class Experts(torch.nn.Module):
     """`groups` MLPs from `hidden` to `ffn` and back, with the activation `act`.
 
     `learnable` maps inputs of `act` to their initial values. Each becomes a parameter in `act_inputs`, with one
-    dimension for each of its axes. Numbers that are bound in `act` stay fixed. The other options are those of `moe`.
+    dimension for each of its axes, in float32 unless the weights are float64. Numbers that are bound in `act` stay
+    fixed. The other options are those of `moe`.
     """
 
     bias1: Parameter | None
     bias2: Parameter | None
-    precision: str | None = None  # for a pickle that has none
 
     def __init__(
         self,
@@ -75,13 +85,19 @@ class Experts(torch.nn.Module):
         self.w1, self.w2 = parameter(groups, n, hidden), parameter(groups, hidden, ffn)
         self.register_parameter("bias1", parameter(groups, n) if bias else None)
         self.register_parameter("bias2", parameter(groups, hidden) if bias else None)
-        self.act_inputs = torch.nn.ParameterDict()
-        self._initial: dict[str, Value] = {}
+        self.act_inputs = ActInputs()
         for name, value in (learnable or {}).items():
-            shape = self._shape_of(name, value, extents)
-            self.act_inputs[name] = parameter(*shape)
-            self._initial[name] = value.detach().clone() if isinstance(value, Tensor) else value
+            self.act_inputs.add_input(name, self._shape_of(name, value, extents), value, self.w1)
         self.reset_parameters()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_initial" in state:  # version 0.1.0 pickled a plain `ParameterDict`, in the weights' type
+            stored, self.act_inputs = self.act_inputs, ActInputs()
+            self.act_inputs._initial = vars(self).pop("_initial")
+            for name, parameter in stored.items():
+                parameter.data = parameter.data.to(learnable_dtype(parameter.dtype))
+                self.act_inputs[name] = parameter
 
     def _shape_of(self, name: str, value: object, extents: Mapping[str, int]) -> list[int]:
         if name not in self.act.inputs[1:]:
@@ -107,13 +123,11 @@ class Experts(torch.nn.Module):
             weight.uniform_(-limit, limit)
             if bias is not None:
                 bias.uniform_(-limit, limit)
-        for name, value in self._initial.items():
-            parameter = self.act_inputs[name]
-            parameter.copy_(value) if isinstance(value, Tensor) else parameter.fill_(value)
+        self.act_inputs.reset_parameters()
 
     def _arguments(self) -> dict[str, Any]:
         return {
-            "act": self.act(**self._constants, **dict(self.act_inputs.items())),
+            "act": self.act(**self._constants, **(self.act_inputs() if len(self.act_inputs) else {})),
             "bias1": self.bias1,
             "bias2": self.bias2,
             "pairs": self.pairs,
@@ -123,13 +137,27 @@ class Experts(torch.nn.Module):
             "main_grad": self.main_grad,
         }
 
-    def forward(self, tokens: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Any:
-        """`moe` with this module's parameters."""
-        return moe(tokens, self.w1, self.w2, topk_ids, topk_weights, **self._arguments())
+    def forward(
+        self,
+        tokens: Tensor,
+        topk_ids: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        *,
+        offs: Tensor | None = None,
+        prob: Tensor | None = None,
+    ) -> Any:
+        """`moe` with this module's parameters. With `offs` in place of the routing, `expert_mlp` on sorted rows."""
+        if topk_ids is not None and topk_weights is not None and offs is None and prob is None:
+            return moe(tokens, self.w1, self.w2, topk_ids, topk_weights, **self._arguments())
+        if topk_ids is None and topk_weights is None and offs is not None:
+            return expert_mlp(tokens, self.w1, self.w2, offs, prob=prob, **self._arguments())
+        raise TypeError("expected either `topk_ids` and `topk_weights`, or `offs` and an optional `prob`")
 
     def forward_sorted(self, x: Tensor, offs: Tensor, prob: Tensor | None = None) -> Any:
-        """`expert_mlp` with this module's parameters, for rows that are already sorted by expert."""
-        return expert_mlp(x, self.w1, self.w2, offs, prob=prob, **self._arguments())
+        """`self(x, offs=offs, prob=prob)`, for rows that are already sorted by expert."""
+        if type(self).forward is not Experts.forward:  # a subclass's `forward` calls this from inside the hooks
+            return Experts.forward(self, x, offs=offs, prob=prob)
+        return self(x, offs=offs, prob=prob)
 
     def extra_repr(self) -> str:
         text = f"{self.groups}, {self.hidden}, {self.ffn}, act={self.act.name}, bias={self.bias1 is not None}"

@@ -6,6 +6,10 @@ from torch.nn import functional as F
 import grouptile as gt
 
 GROUPS, HIDDEN, FFN, TOP = 4, 32, 24, 2
+STARRELU = gt.Epilogue("""
+epilogue starrelu(acc[row, col], scale[group], shift) {
+    out h[row, col] = scale * relu(acc) ** 2 + shift
+}""")
 
 
 def dtype_on(device):

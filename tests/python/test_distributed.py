@@ -1,10 +1,11 @@
-"""examples/distributed.py under torchrun, against one process that knows nothing of torch.distributed."""
+"""Training under torchrun, against one process that knows nothing of torch.distributed."""
 
 import os
 import socket
 import subprocess
 import sys
 from itertools import islice
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,21 +14,20 @@ from activations import EXAMPLES
 MODES, STEPS = ["ddp", "fsdp", "experts"], 3
 
 
-def torchrun(ranks, device, folder):
+def torchrun(ranks, *script):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
-    example = [EXAMPLES / "distributed.py", *MODES, f"--steps={STEPS}", f"--device={device}", f"--save={folder}"]
     done = subprocess.run(
-        [sys.executable, *launcher, f"--master-port={port}", *example],
+        [sys.executable, *launcher, f"--master-port={port}", *script],
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,
         timeout=300,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert f"world size {ranks}, on {device} over {'nccl' if device == 'cuda' else 'gloo'}" in done.stdout
+    return done.stdout
 
 
 def alone(device):
@@ -52,10 +52,15 @@ def alone(device):
 )
 def test_every_mode_moves_the_weights_as_one_process_does(ranks, where, tolerance, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
-    torchrun(ranks, where, tmp_path)
+    example = [EXAMPLES / "distributed.py", *MODES, f"--steps={STEPS}", f"--device={where}", f"--save={tmp_path}"]
+    assert f"world size {ranks}, on {where} over {'nccl' if where == 'cuda' else 'gloo'}" in torchrun(ranks, *example)
     first, last = alone(where)
     for mode in MODES:
         weights = torch.load(tmp_path / f"{mode}.pt")
         assert weights.keys() == last.keys(), mode
         for name, expected in last.items():
             assert (weights[name] - expected).norm() < tolerance * (expected - first[name]).norm(), (mode, name)
+
+
+def test_float32_learnable_inputs_train_beside_bf16_weights():
+    torchrun(2, Path(__file__).with_name("sharded.py"))

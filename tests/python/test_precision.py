@@ -227,11 +227,7 @@ def test_the_module_passes_its_precision_on_and_keeps_it_in_a_pickle():
     expected = gt.moe(tokens, layer.w1, layer.w2, ids, weights, gt.swiglu, precision="mxfp4")
     assert_identical(pickle.loads(pickle.dumps(layer))(tokens, ids, weights), expected)
     assert "precision=mxfp4" in repr(layer) and list(layer.state_dict()) == ["w1", "w2"]
-
-    del layer.precision  # as in a pickle that is older than the option
-    plain = gt.moe(tokens, layer.w1, layer.w2, ids, weights, gt.swiglu)
-    assert_identical(pickle.loads(pickle.dumps(layer))(tokens, ids, weights), plain)
-    assert not torch.equal(plain, expected)
+    assert not torch.equal(gt.moe(tokens, layer.w1, layer.w2, ids, weights, gt.swiglu), expected)
 
 
 @pytest.mark.gpu
