@@ -24,33 +24,28 @@
 //! `syntax` → `check` → `ir` (→ `grad`) → `plan` → `emit` → [`jit`] → [`gpu`] (→ [`tune`]).
 
 mod call;
-mod check;
 pub mod cli;
+mod common;
 pub mod cpu;
-mod determinism;
-mod dtype;
+mod driver;
 mod emit;
-mod epilogue;
-mod error;
 pub mod gpu;
-mod grad;
 mod ir;
 pub mod jit;
+mod lang;
 mod plan;
 #[cfg(feature = "python")]
 mod python;
 pub mod quant;
-mod schedule;
-mod syntax;
-mod tensor;
 pub mod tune;
-mod words;
 
-pub use call::{Call, Operand, Options, Pairs};
-pub use dtype::DType;
-pub use epilogue::{Backward, Epilogue};
-pub use error::{Error, Result};
+pub use call::{Call, Operand, Options};
+pub use common::arch::Arch;
+pub use common::dtype::DType;
+pub use common::error::{Error, Result};
+pub use common::pairs::Pairs;
+pub use common::schedule::{Kernel, Reduce, Schedule};
+pub use common::tensor::Tensor;
 pub use ir::{Across, Along, Axes, Input, Output, Reduction};
-pub use plan::{Arch, Itinerary, Plan, Tile};
-pub use schedule::{Kernel, Reduce, Schedule};
-pub use tensor::Tensor;
+pub use lang::epilogue::{Backward, Epilogue};
+pub use plan::{Itinerary, Plan, Tile};

@@ -1,11 +1,13 @@
 //! Checks a call's names, types and shapes against each other.
 
 use super::{Argument, Call, Operand, Operands, Pairs, Wanted, offsets, operand};
-use crate::error::{hint, refuse};
+use crate::common::determinism;
+use crate::common::environment::Environment;
+use crate::common::error::{hint, refuse};
+use crate::common::schedule::ScheduleOptions;
 use crate::ir::{Along, Axes, Input};
 use crate::quant::{Format, Quantized};
-use crate::schedule::Lines;
-use crate::{DType, Result, Tensor, determinism};
+use crate::{DType, Result, Tensor};
 
 /// Kernels count rows and columns in 32 bits, and the copy engine's clipping takes a bit of its own.
 const MAX_EXTENT: usize = 1 << 30;
@@ -35,16 +37,27 @@ pub struct Checked<'a, D> {
     pub outputs: Vec<Option<Tensor<()>>>,
     /// For each output of the epilogue, its parts if it is wanted in a low-precision format.
     pub quantized: Vec<Option<Quantized<()>>>,
-    /// The schedule, with `reduce` decided.
-    pub lines: Lines,
+    /// The schedule, with `reduce` decided, and with the environment's back end unless it names one.
+    pub lines: ScheduleOptions,
+    pub environment: Environment,
 }
 
 impl<'a, D> Checked<'a, D> {
-    pub fn new(call: &'a Call<D>) -> Result<Self> {
+    pub fn new(call: &'a Call<D>, environment: Environment) -> Result<Self> {
         let formats = formats(call)?;
         let (sizes, dtype) = operands(call, formats)?;
         let (inputs, outputs, quantized) = Default::default();
-        let mut checked = Self { call, sizes, dtype, formats, inputs, outputs, quantized, lines: lines(call)? };
+        let mut checked = Self {
+            call,
+            sizes,
+            dtype,
+            formats,
+            inputs,
+            outputs,
+            quantized,
+            lines: lines(call, environment),
+            environment,
+        };
         checked.inputs = checked.bind_inputs()?;
         checked.choose_outputs()?;
 
@@ -195,15 +208,16 @@ impl<'a, D> Checked<'a, D> {
     }
 }
 
-fn lines<D>(call: &Call<D>) -> Result<Lines> {
+fn lines<D>(call: &Call<D>, environment: Environment) -> ScheduleOptions {
     let (options, kernel) = (&call.options, call.kernel());
     let mut lines = call.epilogue.schedule().lines(kernel);
     if let Some(schedule) = &options.schedule {
         lines = schedule.lines(kernel).over(&lines);
     }
     let (argument, framework) = (options.deterministic, options.framework_deterministic);
-    lines.reduce = Some(determinism::choose(argument, lines.reduce, framework, determinism::environment)?);
-    Ok(lines)
+    lines.reduce = Some(determinism::choose(argument, lines.reduce, framework, environment));
+    lines.backend = lines.backend.or(environment.backend);
+    lines
 }
 
 fn formats<D>(call: &Call<D>) -> Result<[Option<Format>; 2]> {

@@ -3,18 +3,16 @@
 mod checked;
 mod offsets;
 mod operand;
-mod pairs;
 
 pub(crate) use checked::{Checked, Sizes};
 pub(crate) use offsets::bad_offsets;
 pub(crate) use offsets::group_ends;
 pub use operand::Operand;
-pub use pairs::Pairs;
 
-use crate::gpu::DevicePtr;
-use crate::plan::Side;
+use crate::common::device::DevicePtr;
+use crate::common::environment::Environment;
 use crate::quant::{Format, Precision};
-use crate::{Arch, DType, Epilogue, Kernel, Result, Schedule, Tensor};
+use crate::{Arch, DType, Epilogue, Kernel, Pairs, Result, Schedule, Tensor};
 
 /// An operation on tensors whose bytes are `D`. Give it to [`cpu::run`](crate::cpu::run),
 /// [`Gpu::prepare`](crate::gpu::Gpu::prepare) or [`Plan::new`](crate::Plan::new), which check it.
@@ -46,6 +44,15 @@ enum Wanted {
     AsDeclared,
     Plain(DType),
     Quantized(Format),
+}
+
+/// An operand of a GEMM, by its place in the MMA.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Side {
+    /// The weights, or a weight gradient's `x`.
+    A,
+    /// A row GEMM's `x`, or a weight gradient's `dy`.
+    B,
 }
 
 /// Says that row `r` of an operand is row `index[r]` of the matrix at its address, which is contiguous, under 2 GB,
@@ -166,7 +173,7 @@ impl<D> Call<D> {
     /// Checks the call, and gives the name, type and shape of each output, in the epilogue's order. A quantised
     /// one comes as its parts: `NAME` for the codes, `NAME.scales`, and in NVFP4 `NAME.tensor_scale`.
     pub fn outputs(&self) -> Result<Vec<(String, Tensor<()>)>> {
-        Ok(Checked::new(self)?.named_outputs())
+        Ok(Checked::new(self, Environment::default())?.named_outputs())
     }
 
     /// The same call on other bytes, such as copies on the GPU. `convert` also gets each tensor's name.

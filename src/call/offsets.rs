@@ -1,6 +1,6 @@
 //! Checks the values of `offs`, where the host has them.
 
-use crate::error::refuse;
+use crate::common::error::refuse;
 use crate::{DType, Error, Result, Tensor};
 
 /// Each group's end row, if the ends never decrease and never pass `rows`.

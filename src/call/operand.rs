@@ -1,6 +1,6 @@
 //! A row GEMM's operand, which may be quantised, and the rule for which formats go together.
 
-use crate::error::refuse;
+use crate::common::error::refuse;
 use crate::quant::{Format, Quantized};
 use crate::{Result, Tensor};
 

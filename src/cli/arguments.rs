@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
-use crate::error::refuse;
+use crate::common::error::refuse;
 use crate::quant::Precision;
 use crate::{Arch, DType, Kernel, Pairs, Result, jit};
 

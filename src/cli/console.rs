@@ -3,7 +3,7 @@
 use std::io::{ErrorKind, Write};
 
 use crate::Result;
-use crate::error::refuse;
+use crate::common::error::refuse;
 
 /// Prints a result, and ends its last line. A reader that has gone away, as `head` does, is no failure.
 pub fn print(text: &str) -> Result<()> {

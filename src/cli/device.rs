@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::arguments::Device;
-use crate::error::refuse;
+use crate::common::error::refuse;
 use crate::gpu::Gpu;
 use crate::{DType, Error, Result};
 

@@ -1,8 +1,10 @@
 //! The `doctor` command. What is missing is a finding, not a failure.
 
 use super::{cache, console, device};
+use crate::common::determinism;
+use crate::common::environment::Environment;
 use crate::jit::{Cache, Nvrtc};
-use crate::{Reduce, Result, determinism};
+use crate::{Reduce, Result};
 
 pub fn report() -> Result<()> {
     let (gpu, nvrtc) = (device::open(), Nvrtc::get());
@@ -17,10 +19,11 @@ pub fn report() -> Result<()> {
         format!("{major}.{minor}, {}", nvrtc.path().display())
     });
     // Asking for atomics shows whether the environment overrules that.
-    let reduce = determinism::choose(Some(false), None, false, determinism::environment).map(|reduce| match reduce {
-        Reduce::Slots => "always slots, as the environment demands".to_owned(),
-        Reduce::Atomic => "slots, unless a schedule or a call asks for atomics".to_owned(),
-    });
+    let reduce =
+        Environment::read().map(|environment| match determinism::choose(Some(false), None, false, environment) {
+            Reduce::Slots => "always slots, as the environment demands".to_owned(),
+            Reduce::Atomic => "slots, unless a schedule or a call asks for atomics".to_owned(),
+        });
     let findings = [
         ("grouptile", Ok(env!("CARGO_PKG_VERSION").to_owned())),
         ("GPU", gpu.map(|gpu| format!("{}, {} SMs", gpu.name(), gpu.sms()))),

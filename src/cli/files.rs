@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
-use crate::error::refuse;
+use crate::common::error::refuse;
 use crate::{Error, Result};
 
 /// Refuses, before any work is done, a destination that cannot be a file or that is one of the `sources`.

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::arguments::{Contiguous, Shared, Source, Widths};
-use crate::error::{hint, nearest, refuse};
+use crate::common::error::{hint, nearest, refuse};
 use crate::gpu::Gpu;
 use crate::{Across, Along, Call, DType, Epilogue, Input, Kernel, Operand, Options, Pairs, Result, Tensor};
 

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use super::compare::mapped;
 use crate::call::Checked;
+use crate::common::environment::Environment;
 use crate::ir::{Graph, Node, Op, Value};
 use crate::{Call, DType, Input, Output, Reduction, Result, Tensor, cpu};
 
@@ -19,7 +20,8 @@ type HostCall = Call<Vec<u8>>;
 /// Makes a call on plain operands give leeways too. For each of the `wanted` outputs, it names that which holds its
 /// leeway, if it has one: a `sum` does, and so does all that comes of a low-precision product.
 pub fn add(mut call: HostCall, wanted: &[&Output]) -> Result<(HostCall, Vec<Option<String>>)> {
-    let (mut formula, format) = (call.epilogue.formula().clone(), Checked::new(&call)?.formats[0]);
+    let (mut formula, format) =
+        (call.epilogue.formula().clone(), Checked::new(&call, Environment::default())?.formats[0]);
     let (mut names, mut moved) = (formula.names(), Vec::new());
     if let Some(format) = format {
         let (index, axes, name) = (formula.inputs.len(), formula.inputs[0].axes, names.fresh("magnitudes"));

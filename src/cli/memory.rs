@@ -2,7 +2,8 @@
 
 use super::console::size;
 use crate::call::{Checked, Operands};
-use crate::error::refuse;
+use crate::common::environment::Environment;
+use crate::common::error::refuse;
 use crate::{Call, Result};
 
 /// Fails if `bytes` are more than the host has. They are a float so that no product of sizes overflows.
@@ -27,7 +28,7 @@ pub fn of_call<D>(call: &Call<D>) -> Result<f64> {
         bytes += tensor.span() as f64;
         Ok(tensor.with_data(()))
     })?;
-    let Checked { sizes, dtype, .. } = Checked::new(call)?;
+    let Checked { sizes, dtype, .. } = Checked::new(call, Environment::default())?;
     let cols = sizes.cols * call.epilogue.inputs()[0].axes.halves();
     let per_group = 64.0 * sizes.groups as f64;
     Ok(bytes + per_group + sizes.rows as f64 * cols as f64 * dtype.arithmetic().size() as f64)
@@ -35,7 +36,7 @@ pub fn of_call<D>(call: &Call<D>) -> Result<f64> {
 
 /// The same on the CPU, which holds each low-precision operand twice more, and each such output once, as float32.
 pub fn of_reference<D>(call: &Call<D>) -> Result<f64> {
-    let Checked { formats, outputs, quantized, .. } = Checked::new(call)?;
+    let Checked { formats, outputs, quantized, .. } = Checked::new(call, Environment::default())?;
     let counts = match &call.operands {
         Operands::Linear { x, w } => [x, w].map(|operand| operand.described().count()),
         Operands::Wgrad { dy, x } => [dy.count(), x.count()],

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::fmt;
 
 use crate::call::Checked;
+use crate::common::environment::Environment;
 use crate::quant::{Quantized, dequantize};
 use crate::{Call, DType, Result, Tensor};
 
@@ -14,7 +15,7 @@ pub enum Outcome {
 
 /// The outputs that `call` gave as `parts`, by name.
 pub fn gather<D>(call: &Call<D>, parts: Vec<(String, Tensor)>) -> Result<Vec<(String, Outcome)>> {
-    let (checked, mut parts) = (Checked::new(call)?, parts.into_iter().map(|(_, part)| part));
+    let (checked, mut parts) = (Checked::new(call, Environment::default())?, parts.into_iter().map(|(_, part)| part));
     let mut next = || parts.next().expect("a run gives the parts that its call lists");
     let outputs = call.epilogue.outputs().iter().zip(&checked.quantized).zip(&checked.outputs);
     let wanted = outputs.filter(|(_, wanted)| wanted.is_some()).map(|((output, layout), _)| {

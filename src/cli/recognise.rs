@@ -6,7 +6,7 @@ use safetensors::Dtype;
 
 use super::spelling;
 use super::unread::{Bytes, Entry, Unread};
-use crate::error::refuse;
+use crate::common::error::refuse;
 use crate::quant::{Format, Quantized, SUFFIXES};
 use crate::{DType, Operand, Result, Tensor};
 

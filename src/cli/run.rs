@@ -11,7 +11,8 @@ use super::outcome::{self, Outcome};
 use super::unread::{Loaded, Unread};
 use super::{console, files, memory, perfetto, random, stored};
 use crate::call::Checked;
-use crate::error::refuse;
+use crate::common::environment::Environment;
+use crate::common::error::refuse;
 use crate::gpu::Resident;
 use crate::{Call, DType, Result, cpu};
 
@@ -62,7 +63,7 @@ fn on_files(job: &Job, inputs: Unread, destination: &Path, timeline: Option<&Pat
     let purpose = format!("running on {}", inputs.origin);
     let call = stored::call(job, inputs)?;
     memory::reserve(memory::of_call(&call)?, &purpose)?;
-    let place = place(job, Checked::new(&call)?.dtype, timeline)?;
+    let place = place(job, Checked::new(&call, Environment::default())?.dtype, timeline)?;
     let parts = match &place {
         Place::Gpu(gpu) => gpu.run(&call)?,
         Place::Cpu(_) => memory::reserve(memory::of_reference(&call)?, &purpose).and_then(|()| cpu::run(&call))?,
@@ -77,7 +78,7 @@ fn on_files(job: &Job, inputs: Unread, destination: &Path, timeline: Option<&Pat
 
 fn on_random_data(job: &Job, extents: Extents, seed: u64, timeline: Option<&Path>) -> Result<()> {
     let (Extents { groups, rows, widths: Widths { k, n } }, outline) = (extents, job.outline(extents)?);
-    let dtype = Checked::new(&outline)?.dtype;
+    let dtype = Checked::new(&outline, Environment::default())?.dtype;
     let place = place(job, dtype, timeline)?;
     // The reference has outputs of its own. In float64 it has operands too, of up to four times the size.
     let copies = if let Place::Gpu(_) = place { 2.0 } else { 6.0 };

@@ -7,10 +7,11 @@ use super::arguments::{Device, Schedule};
 use super::job::{Extents, Job, Role};
 use super::{console, device, memory};
 use crate::call::Checked;
-use crate::error::refuse;
+use crate::common::environment::Environment;
+use crate::common::error::refuse;
+use crate::common::schedule::ScheduleOptions;
 use crate::gpu::Gpu;
 use crate::plan::planned_lines;
-use crate::schedule::Lines;
 use crate::{Call, Itinerary, Result, Tensor, Tile};
 
 /// Those of an H100 SXM or an H200.
@@ -78,10 +79,10 @@ pub fn print(arguments: &Schedule) -> Result<()> {
 
 /// Says how a launch on this card departs from the `planned` lines, if it does.
 fn note_on_tuning(gpu: &Gpu, call: &Call<()>, planned: &str) -> Result<String> {
-    let mut checked = Checked::new(call)?;
+    let mut checked = Checked::new(call, Environment::read()?)?;
     gpu.winners.complete(&mut checked)?;
     let mut tuned = call.clone();
     tuned.options.schedule = Some(Arc::new(checked.lines.into()));
-    let changes = planned_lines(&tuned, gpu.sms())?.changes_from(&Lines::parse(planned)?);
+    let changes = planned_lines(&tuned, gpu.sms())?.changes_from(&ScheduleOptions::parse(planned)?);
     Ok(if changes.is_empty() { changes } else { format!("# On this card, tuning has changed that to: {changes}\n\n") })
 }

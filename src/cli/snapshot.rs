@@ -6,8 +6,9 @@ use std::time::Duration;
 use similar::TextDiff;
 
 use super::console;
-use crate::error::refuse;
-use crate::{Error, Result, syntax};
+use crate::common::error::refuse;
+use crate::lang::syntax;
+use crate::{Error, Result};
 
 /// After this long the diff is still right, but may be longer than it need be.
 const PATIENCE: Duration = Duration::from_secs(2);

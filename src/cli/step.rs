@@ -8,8 +8,9 @@ use rayon::prelude::*;
 use super::arguments::{Contiguous, Shared, Step};
 use super::{console, job};
 use crate::call::{Checked, Gather};
+use crate::common::environment::Environment;
+use crate::common::error::{hint, refuse};
 use crate::emit::{Direction, Quantizer};
-use crate::error::{hint, refuse};
 use crate::gpu::DevicePtr;
 use crate::jit::{self, Cache, Compiled, Origin};
 use crate::plan::Side;
@@ -191,11 +192,11 @@ impl<'a> Trainer<'a> {
         let side = match call.options.kernel {
             // The kernel that quantises an operand comes between.
             _ if call.options.precision.is_some() => return Ok(None),
-            Some(Kernel::Dw1) if !swaps => Side::Panels,
-            Some(Kernel::Fc1 | Kernel::Dw1) => Side::Rows,
+            Some(Kernel::Dw1) if !swaps => Side::A,
+            Some(Kernel::Fc1 | Kernel::Dw1) => Side::B,
             _ => return Ok(None),
         };
-        let can = side.can_be_gathered(self.options.arch, &Checked::new(&call)?.lines)?;
+        let can = side.can_be_gathered(self.options.arch, &Checked::new(&call, Environment::read()?)?.lines)?;
         call.gather = Some(Gather { side, index: DevicePtr(0) });
         Ok(can.then_some(call))
     }
@@ -210,7 +211,8 @@ impl<'a> Trainer<'a> {
             .map_or(self.activation.schedule(), |schedule| schedule)
             .lines(Kernel::Fc1)
             .backend;
-        let (ours, usual) = (self.options.arch.backend(line)?, self.options.arch.backend(None)?);
+        let asked = Environment::read()?.backend;
+        let (ours, usual) = (self.options.arch.backend(line.or(asked))?, self.options.arch.backend(asked)?);
         let mut passes = Vec::from_iter(self.hidden_format().map(|format| (ours, format, DType::F32, Along)));
         if let Some(precision) = self.options.precision {
             passes.extend([Along, Grouped].map(|direction| (ours, precision.activations(), self.dtype, direction)));

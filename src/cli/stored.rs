@@ -11,7 +11,7 @@ use super::job::Job;
 use super::outcome::Outcome;
 use super::unread::{Bytes, Unread};
 use super::{compare, console, files, recognise, spelling};
-use crate::error::{nearest, refuse};
+use crate::common::error::{nearest, refuse};
 use crate::quant::{Quantized, SUFFIXES};
 use crate::{Call, Error, Operand, Result, Tensor};
 

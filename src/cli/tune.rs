@@ -6,7 +6,7 @@ use super::arguments::{Device, Tune};
 use super::job::{Extents, Job};
 use super::unread::{Loaded, Unread};
 use super::{console, device, memory, random, stored};
-use crate::error::refuse;
+use crate::common::error::refuse;
 use crate::gpu::{Gpu, Problem, Track};
 use crate::tune::Tuner;
 use crate::{Call, Plan, Result, Tensor};

@@ -10,7 +10,7 @@ use safetensors::tensor::TensorView;
 use safetensors::{SafeTensorError, SafeTensors};
 
 use super::{memory, spelling};
-use crate::error::{quoted, refuse};
+use crate::common::error::{quoted, refuse};
 use crate::quant::SUFFIXES;
 use crate::{DType, Error, Result, Tensor};
 

@@ -10,6 +10,7 @@ mod product;
 use std::ops::Range;
 
 use crate::call::{Checked, Operands, group_ends};
+use crate::common::environment::Environment;
 use crate::{Call, Error, Result, Tensor};
 
 /// Rows that one task works on. It is fixed, so that results do not depend on the number of threads.
@@ -23,7 +24,7 @@ type View<'a> = Tensor<&'a [u8]>;
 /// Runs a call, and gives its outputs by name, as [`Call::outputs`] lists them.
 pub fn run<D: AsRef<[u8]>>(call: &Call<D>) -> Result<Vec<(String, Tensor)>> {
     let call = borrowed(call)?;
-    let checked = Checked::new(&call)?;
+    let checked = Checked::new(&call, Environment::read()?)?;
     let sizes = checked.sizes;
     let ends = call.offs.as_ref().map_or(Ok(vec![sizes.rows]), |offs| group_ends(offs, sizes.rows))?;
     let groups = ranges(&ends);

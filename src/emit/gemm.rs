@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 
+use crate::common::schedule::{Claim, Loop, Mix};
 use crate::plan::{FRAGMENT_ROWS, Plan, Registers, Ring, Side, TICKETS, Walk};
 use crate::quant::Format;
-use crate::schedule::{Claim, Loop, Mix};
 
 pub fn holes(plan: &Plan, ring: &Ring) -> Value {
     let (walk, variant) = (&plan.walk, &plan.variant);
@@ -38,8 +38,8 @@ pub fn holes(plan: &Plan, ring: &Ring) -> Value {
 
         "dtype": plan.variant.dtype.word(),
         "panels_transposed": transposed,
-        "gathers_panels": plan.variant.gathers == Some(Side::Panels),
-        "gathers_rows": plan.variant.gathers == Some(Side::Rows),
+        "gathers_panels": plan.variant.gathers == Some(Side::A),
+        "gathers_rows": plan.variant.gathers == Some(Side::B),
         "atom": plan.atom(),
         "transposes": format!("{}, {}", u8::from(transposed), u8::from(rows_transposed)),
         "fragments": (1..walk.max_rows / FRAGMENT_ROWS).collect::<Vec<_>>(),

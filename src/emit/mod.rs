@@ -14,8 +14,8 @@ use serde_json::{Value, json};
 
 pub use narrow::{Direction, QUANTIZE_SIDE, QUANTIZE_THREADS, Quantizer, dequantize};
 
+use crate::common::schedule::Backend;
 use crate::plan::{Form, Plan};
-use crate::schedule::Backend;
 use crate::{DType, Reduce};
 
 /// Threads in a block of the repacking kernel, and elements that each warp copies.

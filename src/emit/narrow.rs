@@ -4,8 +4,8 @@ use serde_json::{Value, json};
 
 use super::{REPACK_RUN, REPACK_THREADS, render, types};
 use crate::DType;
+use crate::common::schedule::Backend;
 use crate::quant::Format;
-use crate::schedule::Backend;
 
 /// Threads in a block of the quantising kernel, and the side of the square that they take.
 pub const QUANTIZE_THREADS: u32 = 256;

@@ -2,8 +2,8 @@
 
 use super::layout::{ALIGNMENT, Address, Dimension, Workspace};
 use super::parameters::Draft;
+use crate::common::error::refuse;
 use crate::emit::QUANTIZE_SIDE;
-use crate::error::refuse;
 use crate::quant::{Format, Quantized};
 use crate::{Result, Tensor};
 

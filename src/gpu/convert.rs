@@ -3,15 +3,16 @@
 use std::sync::Arc;
 
 use super::coded::{self, Given, stack};
-use super::driver::Grid;
 use super::kernels::Helper;
 use super::launch::{Launch, Step};
 use super::layout::{ALIGNMENT, Address, Dimension, Workspace};
 use super::parameters::Draft;
 use super::{DevicePtr, Gpu};
+use crate::common::environment::Environment;
+use crate::common::schedule::Backend;
+use crate::driver::Grid;
 use crate::emit::{Direction, QUANTIZE_SIDE, Quantizer, REPACK_RUN, REPACK_THREADS};
 use crate::quant::{self, Format, Quantized};
-use crate::schedule::Backend;
 use crate::{DType, Result, Tensor};
 
 /// A tensor to quantise.
@@ -120,7 +121,7 @@ impl Gpu {
     ) -> Result<Launch> {
         let layout = quant::layout_for(x, format, tensor_scale)?;
         let (mut workspace, mut steps) = (Workspace::default(), Vec::new());
-        let backend = self.arch().backend(None)?;
+        let backend = self.arch().backend(Environment::read()?.backend)?;
         let tensor_scale = tensor_scale.map(|scale| Given::Tensor(given(scale)));
         Converter { gpu: self, backend, workspace: &mut workspace, steps: &mut steps }.quantize(
             &Source::whole("x", &given(x)),

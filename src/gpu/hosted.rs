@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use super::launch::Main;
 use super::{Buffer, DevicePtr, Gpu, Launch, Stream, Timeline};
 use crate::call::{Checked, group_ends};
-use crate::error::refuse;
+use crate::common::environment::Environment;
+use crate::common::error::refuse;
 use crate::{Call, Itinerary, Result, Tensor, Tile};
 
 /// A call with all of its memory on the GPU.
@@ -79,7 +80,7 @@ impl Gpu {
 
 /// The host has these offsets, so bad ones need not reach the GPU.
 fn ends(call: &Call<&[u8]>) -> Result<Vec<usize>> {
-    let rows = Checked::new(call)?.sizes.rows;
+    let rows = Checked::new(call, Environment::default())?.sizes.rows;
     call.offs.as_ref().map_or(Ok(vec![rows]), |offs| group_ends(offs, rows))
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::driver::{Device, Function};
+use crate::driver::{Device, Function};
 use crate::jit::{self, Key, Once};
 use crate::plan::{Form, Plan, Variant};
 use crate::quant::Format;

@@ -3,7 +3,6 @@
 
 use std::sync::Arc;
 
-use super::driver::{Current, Grid};
 use super::kernels::{Launched, Loaded};
 use super::layout::{ALIGNMENT, Address, Layout};
 use super::maps::{Mapper, Role, TensorMap};
@@ -12,11 +11,12 @@ use super::parameters::{Draft, Struct};
 use super::totals::Fold;
 use super::{DevicePtr, Gpu, Stream};
 use crate::call::Sizes;
+use crate::common::error::refuse;
+use crate::common::schedule::Backend;
+use crate::driver::{Current, Grid};
 use crate::emit::{MAX_FOLDS, REPACK_RUN, REPACK_THREADS};
-use crate::error::refuse;
 use crate::ir::Reduction;
 use crate::plan::{Plan, Shape};
-use crate::schedule::Backend;
 use crate::{Arch, Result, Tensor};
 
 const NULL: DevicePtr = DevicePtr(0);

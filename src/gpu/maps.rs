@@ -2,13 +2,13 @@
 //! for, and otherwise as an address and strides.
 
 use super::DevicePtr;
-use super::driver::Current;
 use super::layout::{ALIGNMENT, Dimension, Layout};
 use super::parameters::Struct;
 use crate::Result;
 use crate::call::Sizes;
+use crate::common::schedule::Backend;
+use crate::driver::Current;
 use crate::plan::{DEPTH, FRAGMENT_ROWS, Form, PANEL, Plan, Shape};
-use crate::schedule::Backend;
 
 /// See `clipped` in `templates/hopper/ptx.cu`.
 const CLIP: usize = 1 << 30;

@@ -5,8 +5,6 @@
 
 mod coded;
 mod convert;
-mod driver;
-mod events;
 mod hosted;
 mod kernels;
 mod launch;
@@ -25,7 +23,6 @@ mod tuned;
 
 use std::sync::{Arc, LazyLock};
 
-pub use driver::{Buffer, DevicePtr, Stream};
 pub use hosted::Resident;
 pub use kernels::Launched;
 pub use launch::Launch;
@@ -33,8 +30,11 @@ pub use timeline::{Lap, Losses, Timeline};
 pub use track::Track;
 pub(crate) use tuned::Problem;
 
+pub use crate::common::device::{DevicePtr, Stream};
+use crate::common::environment::Environment;
+pub use crate::driver::Buffer;
 use crate::jit::Once;
-use crate::{Arch, Call, Result};
+use crate::{Arch, Call, Result, driver};
 
 /// One GPU, through its primary context, which is the one that the CUDA runtime and PyTorch use.
 ///
@@ -84,7 +84,7 @@ impl Gpu {
     /// It also reports bad offsets that an earlier kernel has met.
     pub fn prepare(self: &Arc<Self>, call: &Call<DevicePtr>) -> Result<Launch> {
         self.scratch.take_fault()?;
-        prepare::launch(self, call)
+        prepare::launch(self, call, Environment::read()?)
     }
 
     /// Waits for all work on the GPU, and reports bad offsets that any kernel has met.

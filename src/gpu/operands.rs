@@ -7,7 +7,7 @@ use super::layout::{ALIGNMENT, Address, Layout};
 use super::parameters::Draft;
 use super::stager::Stager;
 use crate::call::{Checked, Operands};
-use crate::error::refuse;
+use crate::common::error::refuse;
 use crate::plan::{Form, Side};
 use crate::quant::Quantized;
 use crate::{Operand, Pairs, Result, Tensor};
@@ -25,18 +25,18 @@ type Ready = (Layout, Option<Quantized<Address>>);
 pub fn ready(stager: &mut Stager, checked: &Checked<DevicePtr>, ends: Option<Address>) -> Result<Option<Readied>> {
     let mut readier = Readier { stager, checked, groups: ends.map(|ends| (ends, checked.sizes.groups)) };
     let both = match &checked.call.operands {
-        Operands::Linear { x, w } => [readier.any(Side::Panels, w)?, readier.any(Side::Rows, x)?],
-        Operands::Wgrad { dy, x } => [readier.plain(Side::Panels, x)?, readier.plain(Side::Rows, dy)?],
+        Operands::Linear { x, w } => [readier.any(Side::A, w)?, readier.any(Side::B, x)?],
+        Operands::Wgrad { dy, x } => [readier.plain(Side::A, x)?, readier.plain(Side::B, dy)?],
         Operands::Stored(_) => return Ok(None),
     };
     let mut quantized = both.iter().any(|(_, scales)| scales.is_some()).then(Draft::default);
-    for (side, (layout, scales)) in [Side::Panels, Side::Rows].into_iter().zip(&both) {
+    for (side, (layout, scales)) in [Side::A, Side::B].into_iter().zip(&both) {
         let Some(draft) = &mut quantized else { break };
-        let outer = if side == Side::Panels { layout.col } else { layout.line };
+        let outer = if side == Side::A { layout.col } else { layout.line };
         let matrix = match (side, scales) {
-            (Side::Panels, _) => layout.batch.stride,
-            (Side::Rows, Some(packed)) if readier.form() == Form::Wgrad => packed.values.strides[0],
-            (Side::Rows, _) => 0,
+            (Side::A, _) => layout.batch.stride,
+            (Side::B, Some(packed)) if readier.form() == Form::Wgrad => packed.values.strides[0],
+            (Side::B, _) => 0,
         };
         draft.address(Some(layout.address)).fields.words(&[matrix / ALIGNMENT, outer.stride / ALIGNMENT]);
         match scales {
@@ -81,7 +81,7 @@ impl Readier<'_, '_> {
 
     fn plain(&mut self, side: Side, tensor: &Tensor<DevicePtr>) -> Result<Ready> {
         let (tensor, is_summed) = (given(tensor), self.form() == Form::Wgrad);
-        let is_weights = side == Side::Panels && !is_summed;
+        let is_weights = side == Side::A && !is_summed;
         let Some(format) = self.stager.plan.variant.formats[side as usize] else {
             let by_line = self.form() == Form::Rows { transposed: false };
             let layout = match is_weights {
@@ -106,10 +106,10 @@ impl Readier<'_, '_> {
         }
         let (name, values) = (self.name(side), &quantized.values);
         let layout = match (side, self.form()) {
-            (Side::Panels, Form::Rows { transposed: false }) => self.weights(values),
-            (Side::Panels, _) => Layout::weights(values, 1, Pairs::Halves),
+            (Side::A, Form::Rows { transposed: false }) => self.weights(values),
+            (Side::A, _) => Layout::weights(values, 1, Pairs::Halves),
             // Our own have matrices, which lie one under the other.
-            (Side::Rows, _) => match values.shape[..] {
+            (Side::B, _) => match values.shape[..] {
                 [matrices, lines, bytes] => {
                     Layout::matrix(&Tensor::new(values.data, values.dtype, &[matrices * lines, bytes]))
                 }
@@ -124,6 +124,6 @@ impl Readier<'_, '_> {
             );
         }
         let is_widened = self.stager.plan.variant.widens();
-        Ok((self.stager.codes(layout, side == Side::Panels, is_widened)?, Some(quantized)))
+        Ok((self.stager.codes(layout, side == Side::A, is_widened)?, Some(quantized)))
     }
 }

@@ -12,8 +12,9 @@ use super::parameters::Draft;
 use super::stager::Stager;
 use super::{DevicePtr, Gpu, operands, totals};
 use crate::call::{Argument, Checked, Gather, Operands};
+use crate::common::environment::Environment;
+use crate::common::error::refuse;
 use crate::emit::MAX_FOLDS;
-use crate::error::refuse;
 use crate::plan::{Form, Shape};
 use crate::quant::Quantized;
 use crate::{Call, Reduce, Result, Tensor};
@@ -55,8 +56,8 @@ fn wanted<'a>(checked: &Checked<'a, DevicePtr>, stager: &mut Stager) -> Result<V
     Ok(all)
 }
 
-pub fn launch(gpu: &Arc<Gpu>, call: &Call<DevicePtr>) -> Result<Launch> {
-    let mut checked = Checked::new(call)?;
+pub fn launch(gpu: &Arc<Gpu>, call: &Call<DevicePtr>, environment: Environment) -> Result<Launch> {
+    let mut checked = Checked::new(call, environment)?;
     let kernel = gpu.kernels.planned(&gpu.device, &call.epilogue, gpu.winners.complete(&mut checked)?)?;
     let (plan, outputs) = (&kernel.0, checked.named_outputs());
     let shape = Shape::new(plan, &checked, gpu.sms())?;

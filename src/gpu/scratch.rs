@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, PoisonError};
 
-use super::driver::{Current, Device};
 use super::{DevicePtr, Stream};
 use crate::call::bad_offsets;
+use crate::driver::{Current, Device};
 use crate::{Error, Result};
 
 /// A counter has a sector of L2 to itself.

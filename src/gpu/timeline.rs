@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use crate::Tile;
+use crate::common::schedule::Backend;
 use crate::plan::{PANEL, Plan, Shape};
-use crate::schedule::Backend;
 
 /// The kernel's `Log` without its laps, and one `Lap`.
 const HEADER_BYTES: usize = 24;

@@ -5,14 +5,15 @@ use std::sync::Arc;
 
 use cudarc::driver::{result, sys};
 
-use super::driver::{Grid, failed};
-use super::events::Stopwatch;
 use super::kernels::Helper;
 use super::parameters::Struct;
 use super::{Buffer, DevicePtr, Gpu, Launch, Stream};
 use crate::call::{Checked, Operands, group_ends};
-use crate::error::refuse;
-use crate::schedule::Lines;
+use crate::common::environment::Environment;
+use crate::common::error::refuse;
+use crate::common::schedule::ScheduleOptions;
+use crate::driver::events::Stopwatch;
+use crate::driver::{Grid, failed};
 use crate::{Call, Result};
 
 /// What memory holds before a run whose bits count, so that an element that is left out shows. It is finite in every
@@ -39,7 +40,7 @@ impl Track {
     pub fn upload<D: AsRef<[u8]>>(gpu: &Arc<Gpu>, call: &Call<D>) -> Result<Self> {
         let (call, mut inputs) = (crate::cpu::borrowed(call)?, Vec::new());
         if let Some(offs) = &call.offs {
-            group_ends(offs, Checked::new(&call)?.sizes.rows)?;
+            group_ends(offs, Checked::new(&call, Environment::default())?.sizes.rows)?;
         }
         let call = call.try_map(|_, tensor| {
             let mut copy = gpu.allocate(tensor.span())?;
@@ -79,7 +80,7 @@ impl Track {
     }
 
     /// Compiles the call under these lines, with slots. The other methods take what this gives.
-    pub(crate) fn prepare(&self, lines: &Lines) -> Result<Launch> {
+    pub(crate) fn prepare(&self, lines: &ScheduleOptions) -> Result<Launch> {
         let mut call = self.call.clone();
         (call.options.schedule, call.options.deterministic) = (Some(Arc::new(lines.clone().into())), Some(true));
         self.gpu.prepare(&call)

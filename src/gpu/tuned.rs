@@ -6,12 +6,13 @@ use std::sync::Arc;
 use dashmap::DashMap;
 
 use crate::call::{Checked, Sizes};
-use crate::error::refuse;
+use crate::common::environment::Environment;
+use crate::common::error::refuse;
+use crate::common::schedule::ScheduleOptions;
 use crate::jit::{self, Cache};
 use crate::plan::{Form, Plan, Variant};
 use crate::quant::Format;
-use crate::schedule::Lines;
-use crate::{Arch, Call, Kernel, Result, determinism};
+use crate::{Arch, Call, Kernel, Result};
 
 /// All that the best schedule depends on, but for the card and the sizes of the groups.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -32,7 +33,7 @@ pub struct Problem {
 impl Problem {
     /// Refuses a call that has nothing to tune.
     pub fn of<D>(call: &Call<D>, arch: Arch) -> Result<Self> {
-        let checked = Checked::new(call)?;
+        let checked = Checked::new(call, Environment::read()?)?;
         let problem = Self::new(&checked, Variant::of(&checked, arch)?);
         if problem.variant.form == Form::Stored {
             refuse!(Argument, "only a GEMM has a schedule");
@@ -72,7 +73,7 @@ const MOST_KNOWN: usize = 1024;
 pub struct Winners {
     card: String,
     arch: Arch,
-    known: DashMap<Problem, Option<Arc<Lines>>>,
+    known: DashMap<Problem, Option<Arc<ScheduleOptions>>>,
     cache: Box<dyn Fn() -> Cache + Send + Sync>,
 }
 
@@ -95,7 +96,7 @@ impl Winners {
             self.known.entry(problem.clone()).or_insert(loaded).clone()
         });
         match winner {
-            Some(winner) if determinism::switch("GROUPTILE_TUNED", determinism::environment)? != Some(false) => {
+            Some(winner) if !checked.environment.untuned => {
                 checked.lines = checked.lines.over(&winner);
                 Variant::of(checked, self.arch)
             }
@@ -107,20 +108,20 @@ impl Winners {
     }
 
     /// Keeps the winner for this process, and for others too unless that fails. `title` is for `grouptile cache`.
-    pub fn remember(&self, problem: &Problem, title: &str, lines: &Lines) -> Result<()> {
-        let lines = Lines { reduce: None, ..lines.clone() };
+    pub fn remember(&self, problem: &Problem, title: &str, lines: &ScheduleOptions) -> Result<()> {
+        let lines = ScheduleOptions { reduce: None, ..lines.clone() };
         let text = format!("# {title} on {}: {problem}\n{lines}", self.card);
         self.known.insert(problem.clone(), Some(Arc::new(lines)));
         (self.cache)().shelf()?.put(&self.subject(problem), &text)
     }
 
-    fn load<D>(&self, problem: &Problem, checked: &Checked<D>) -> Result<Option<Lines>> {
+    fn load<D>(&self, problem: &Problem, checked: &Checked<D>) -> Result<Option<ScheduleOptions>> {
         // Trouble with the cache as a whole is reported when a kernel is compiled.
         let Ok(shelf) = (self.cache)().shelf() else { return Ok(None) };
         let Some(text) = shelf.get(&self.subject(problem))? else { return Ok(None) };
-        let lines = Lines { reduce: None, ..Lines::parse(&text)? };
+        let lines = ScheduleOptions { reduce: None, ..ScheduleOptions::parse(&text)? };
         // Another build of this release may have planned differently.
-        let mut trial = Checked::new(checked.call)?;
+        let mut trial = Checked::new(checked.call, checked.environment)?;
         trial.lines = trial.lines.over(&lines);
         Plan::of(checked.call.epilogue.formula(), Variant::of(&trial, self.arch)?)?;
         Ok(Some(lines))
@@ -151,11 +152,11 @@ mod tests {
     }
 
     fn remember(winners: &Winners, call: &Call<()>, text: &str) -> Result<()> {
-        winners.remember(&Problem::of(call, Arch::Sm90).unwrap(), "swiglu.fc1", &Lines::parse(text).unwrap())
+        winners.remember(&Problem::of(call, Arch::Sm90).unwrap(), "swiglu.fc1", &ScheduleOptions::parse(text).unwrap())
     }
 
-    fn lines(winners: &Winners, call: &Call<()>) -> Lines {
-        winners.complete(&mut Checked::new(call).unwrap()).unwrap().lines
+    fn lines(winners: &Winners, call: &Call<()>) -> ScheduleOptions {
+        winners.complete(&mut Checked::new(call, Environment::default()).unwrap()).unwrap().lines
     }
 
     #[test]
@@ -184,14 +185,14 @@ mod tests {
         let (dir, mut call) = (tempfile::tempdir().unwrap(), scheduled(linear([8, 4096, 64, 512]), "claim static"));
         remember(&process(dir.path(), "H100"), &call, "claim dynamic; buffers 3; reduce slots").unwrap();
         call.options.deterministic = Some(false);
-        let Lines { claim, buffers, reduce, .. } = lines(&process(dir.path(), "H100"), &call);
+        let ScheduleOptions { claim, buffers, reduce, .. } = lines(&process(dir.path(), "H100"), &call);
         assert_eq!((claim.unwrap().word(), buffers, reduce), ("static", Some(3), Some(Reduce::Atomic)));
     }
 
     #[test]
     fn an_entry_that_is_of_no_use_is_ignored() {
         let (dir, call) = (tempfile::tempdir().unwrap(), linear([8, 4096, 64, 512]));
-        let untuned = Variant::of(&Checked::new(&call).unwrap(), Arch::Sm90).unwrap().lines;
+        let untuned = Variant::of(&Checked::new(&call, Environment::default()).unwrap(), Arch::Sm90).unwrap().lines;
         for text in ["tile 400 x 128", "a line of the future"] {
             let winners = process(dir.path(), "H100");
             let subject = winners.subject(&Problem::of(&call, Arch::Sm90).unwrap());

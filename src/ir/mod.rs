@@ -5,6 +5,7 @@
 
 mod axes;
 mod compose;
+pub mod grad;
 mod graph;
 pub mod listing;
 mod lower;
@@ -17,8 +18,8 @@ pub use graph::{Graph, Node, Value};
 pub use op::{Binds, Op};
 
 use crate::DType;
+use crate::common::words::word_enum;
 use crate::quant::Format;
-use crate::words::word_enum;
 
 word_enum! {
     /// How the values that fall on one element of an output are combined.

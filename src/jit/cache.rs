@@ -6,7 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 use super::folder::Folder;
 use super::shelf::Shelf;
 use super::{Compiled, Key, Nvrtc, Origin, key, parse_size, say, variable};
-use crate::error::refuse;
+use crate::common::error::refuse;
 use crate::{Error, Result};
 
 const DEFAULT_LIMIT: u64 = 1 << 30;

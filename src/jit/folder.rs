@@ -12,7 +12,7 @@ use rustix::io::Errno;
 
 use super::lock::Lock;
 use super::{Compiled, Key, Removed, entry};
-use crate::error::refuse;
+use crate::common::error::refuse;
 use crate::{Error, Result};
 
 /// How long to wait for another process's compile. It may have been stopped, and never finish.

@@ -2,7 +2,7 @@
 
 use super::nvrtc::{Nvrtc, OPTIONS};
 use crate::Result;
-use crate::error::refuse;
+use crate::common::error::refuse;
 
 /// The BLAKE3 hash of a kernel's text, options, target and NVRTC version. It prints as 64 hexadecimal digits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

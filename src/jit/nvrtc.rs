@@ -14,7 +14,7 @@ use cudarc::nvrtc::sys::{self, nvrtcProgram as Program, nvrtcResult as Status};
 use libloading::Library;
 
 use super::{search, variable};
-use crate::error::refuse;
+use crate::common::error::refuse;
 use crate::{Error, Result};
 
 /// Every option but the target. Without `--fmad=false`, a sum's bits would depend on what else the kernel stores.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::folder::{Folder, Miss};
 use super::{Key, Removed};
 use crate::Result;
-use crate::error::refuse;
+use crate::common::error::refuse;
 
 /// Texts, each under the hash of what it is about.
 pub struct Shelf(pub(super) Folder);

@@ -2,8 +2,8 @@
 
 use super::tiling::Needs;
 use super::{Arch, DEPTH, Dock, KIB, PANEL, Registers, Variant};
+use crate::common::schedule::{Backend, Stages};
 use crate::quant::Format;
-use crate::schedule::{Backend, Stages};
 
 /// Hopper's tickets, and the most stages that its ring holds at once.
 pub const TICKETS: u32 = 16;

@@ -6,7 +6,6 @@ mod dock;
 pub mod hoist;
 mod memory;
 mod narrow;
-mod target;
 mod tiling;
 mod tray;
 mod variant;
@@ -14,17 +13,18 @@ mod walk;
 
 pub use dock::{Dock, Stream};
 pub use memory::TICKETS;
-pub use target::Arch;
 pub use tiling::{Registers, Ring};
 pub use tray::Trays;
-pub use variant::{Form, Side, Variant};
+pub use variant::{Form, Variant};
 pub use walk::{Shape, Tile, Walk};
 
 use crate::call::Checked;
-use crate::error::refuse;
+pub(crate) use crate::call::Side;
+use crate::common::environment::Environment;
+use crate::common::error::refuse;
+use crate::common::schedule::{Backend, ScheduleOptions};
 use crate::ir::{Across, Along, Formula, Reduction};
-use crate::schedule::{Backend, Lines};
-use crate::{Call, Reduce, Result};
+use crate::{Arch, Call, Reduce, Result};
 
 /// The rows of a register fragment, and the rows that share a slot.
 pub const FRAGMENT_ROWS: u32 = 16;
@@ -79,7 +79,7 @@ pub enum Onto {
 impl Plan {
     /// Plans the GPU kernel of a call. Only the tensors' types and layouts matter, so their data may be `()`.
     pub fn new<D>(call: &Call<D>) -> Result<Self> {
-        Self::of(call.epilogue.formula(), Variant::of(&Checked::new(call)?, call.options.arch)?)
+        Self::of(call.epilogue.formula(), Variant::of(&Checked::new(call, Environment::read()?)?, call.options.arch)?)
     }
 
     pub(crate) fn of(formula: &Formula, variant: Variant) -> Result<Self> {
@@ -179,16 +179,16 @@ impl Itinerary {
 }
 
 /// The lines of a call's [`Itinerary`], without its tiles.
-pub fn planned_lines<D>(call: &Call<D>, sms: u32) -> Result<Lines> {
+pub fn planned_lines<D>(call: &Call<D>, sms: u32) -> Result<ScheduleOptions> {
     schedule(call, sms).map(|(.., lines)| lines)
 }
 
-fn schedule<D>(call: &Call<D>, sms: u32) -> Result<(Plan, Shape, Lines)> {
-    let (checked, plan) = (Checked::new(call)?, Plan::new(call)?);
+fn schedule<D>(call: &Call<D>, sms: u32) -> Result<(Plan, Shape, ScheduleOptions)> {
+    let (checked, plan) = (Checked::new(call, Environment::read()?)?, Plan::new(call)?);
     let Some(ring) = &plan.ring else { refuse!(Argument, "only a GEMM has a schedule") };
     let shape = Shape::new(&plan, &checked, sms)?;
-    let Lines { spare, reduce, .. } = checked.lines;
-    let lines = Lines {
+    let ScheduleOptions { spare, reduce, .. } = checked.lines;
+    let lines = ScheduleOptions {
         backend: Some(plan.variant.backend),
         cluster: Some(shape.cluster),
         spare: spare.or(Some(0)),

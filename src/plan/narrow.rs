@@ -2,9 +2,9 @@
 
 use super::{DEPTH, FRAGMENT_ROWS, Form, PANEL, SUBTILE, Variant};
 use crate::call::{Checked, Operands};
-use crate::error::refuse;
+use crate::common::error::refuse;
+use crate::common::schedule::Backend;
 use crate::quant::Format;
-use crate::schedule::Backend;
 use crate::{DType, Operand, Pairs, Result};
 
 /// Refuses what the CPU can multiply and no kernel can. The kernel's pairs lie as `pairs` says.

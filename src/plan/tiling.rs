@@ -4,9 +4,11 @@ use super::hoist::Hoisted;
 use super::memory::{Demand, Memory};
 use super::{Arch, Dock, FRAGMENT_ROWS, Form, KIB, Onto, PANEL, SUBTILE, Side, Stream, Total, Trays, Variant, Walk};
 use crate::Result;
-use crate::error::refuse;
+use crate::common::error::refuse;
+use crate::common::schedule::{
+    Backend, Claim, Consumers, Heights, Loop, Mix, Order, ScheduleOptions, Stages, TileShape,
+};
 use crate::ir::Formula;
-use crate::schedule::{Backend, Claim, Consumers, Heights, Lines, Loop, Mix, Order, Stages, TileShape};
 
 /// What a consumer needs beside its accumulators, whatever the epilogue.
 const BASE_REGISTERS: u32 = 24;
@@ -173,7 +175,7 @@ fn gemm(variant: &Variant, needs: &Needs, mut dock: Dock, tallest: u32) -> Resul
     // Without room for two blocks on a multiprocessor, one block takes two panels.
     let is_cramped = variant.arch.is_cramped();
     // Gathered rows cross between a cluster's blocks too slowly for one panel, so by default they serve two.
-    let serves_two = asked.is_none() && variant.gathers == Some(Side::Rows);
+    let serves_two = asked.is_none() && variant.gathers == Some(Side::B);
     // In FP8, one consumer alone leaves the tensor cores idle while it promotes, as it does while it unpacks.
     let mut panels = asked.unwrap_or(if is_cramped || serves_two || is_fp8 || variant.unpacks() { 2 } else { 1 });
     // A taller tile would spill this epilogue's registers.
@@ -235,7 +237,7 @@ fn gemm(variant: &Variant, needs: &Needs, mut dock: Dock, tallest: u32) -> Resul
 }
 
 /// What the schedule says of the tile's width, if anything.
-fn panels(lines: &Lines) -> Result<Option<u32>> {
+fn panels(lines: &ScheduleOptions) -> Result<Option<u32>> {
     let asked = lines.consumers.map(|consumers| if consumers == Consumers::Pingpong { 1 } else { 2 });
     match (lines.tile, lines.consumers) {
         (None, _) => Ok(asked),
@@ -265,8 +267,8 @@ fn rows_of(tile: TileShape, grain: u32) -> Result<u32> {
 }
 
 /// The lines that give this tiling again.
-pub fn lines(walk: &Walk, ring: &Ring, dock: &Dock) -> Lines {
-    Lines {
+pub fn lines(walk: &Walk, ring: &Ring, dock: &Dock) -> ScheduleOptions {
+    ScheduleOptions {
         tile: Some(TileShape { rows: walk.max_rows, cols: ring.panels * PANEL }),
         heights: Some(ring.heights),
         consumers: Some(if ring.panels == 1 { Consumers::Pingpong } else { Consumers::Cooperative }),
@@ -275,6 +277,6 @@ pub fn lines(walk: &Walk, ring: &Ring, dock: &Dock) -> Lines {
         order: Some(walk.order.clone()),
         mix: Some(walk.mix),
         claim: Some(ring.claim),
-        ..Lines::default()
+        ..ScheduleOptions::default()
     }
 }

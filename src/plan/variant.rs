@@ -1,11 +1,11 @@
 //! All that tells one of an epilogue's kernels from another.
 
 use super::{narrow, tray};
-use crate::call::{Argument, Checked, Operands};
-use crate::error::refuse;
+use crate::call::{Argument, Checked, Operands, Side};
+use crate::common::error::refuse;
+use crate::common::schedule::{Backend, ScheduleOptions};
 use crate::ir::Axes;
 use crate::quant::Format;
-use crate::schedule::{Backend, Lines};
 use crate::{Arch, DType, Operand, Pairs, Result};
 
 /// Where the product comes from.
@@ -19,19 +19,10 @@ pub enum Form {
     Stored,
 }
 
-/// An operand of a GEMM, by where it lies in a tile.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Side {
-    /// The weights, or a weight gradient's `x`.
-    Panels,
-    /// A row GEMM's `x`, or a weight gradient's `dy`.
-    Rows,
-}
-
 impl Side {
     /// Whether a kernel can gather this operand. Rows are gathered by the two blocks of a cluster, half each.
-    pub fn can_be_gathered(self, arch: Arch, lines: &Lines) -> Result<bool> {
-        Ok(arch.backend(lines.backend)? == Backend::Hopper && (self == Self::Panels || lines.cluster != Some(1)))
+    pub fn can_be_gathered(self, arch: Arch, lines: &ScheduleOptions) -> Result<bool> {
+        Ok(arch.backend(lines.backend)? == Backend::Hopper && (self == Self::A || lines.cluster != Some(1)))
     }
 }
 
@@ -68,7 +59,7 @@ pub struct Variant {
     /// The type of each input that is present, and of each output that is wanted.
     pub inputs: Vec<Option<DType>>,
     pub outputs: Vec<Option<Written>>,
-    pub lines: Lines,
+    pub lines: ScheduleOptions,
     /// Whether the kernel looks up where each group's matrix lies.
     pub listed: bool,
     /// The operand whose rows the kernel gathers.
@@ -130,8 +121,8 @@ impl Variant {
         let pairs = if has_pairs && is_native(call.options.pairs) { call.options.pairs } else { Pairs::Halves };
         // `cluster` and `spare` only shape the grid, and without a GEMM there is nothing to schedule.
         let lines = match form {
-            Form::Stored => Lines { reduce: checked.lines.reduce, ..Lines::default() },
-            _ => Lines { cluster: None, spare: None, ..checked.lines.clone() },
+            Form::Stored => ScheduleOptions { reduce: checked.lines.reduce, ..ScheduleOptions::default() },
+            _ => ScheduleOptions { cluster: None, spare: None, ..checked.lines.clone() },
         };
         let listed =
             form != Form::Stored && call.places.as_ref().is_some_and(|places| places.len() <= Self::MAX_LISTED);

@@ -6,8 +6,8 @@ use std::ops::Range;
 use super::{Form, Plan, Side, cost};
 use crate::Result;
 use crate::call::{Checked, Sizes};
-use crate::error::refuse;
-use crate::schedule::{Backend, Loop, Mix, Order};
+use crate::common::error::refuse;
+use crate::common::schedule::{Backend, Loop, Mix, Order};
 
 /// The part of the output that one cluster computes in one go.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -56,7 +56,7 @@ impl Shape {
         let across = sizes.cols.div_ceil(tile_cols * panels as usize);
         let cluster = match (plan.ring.is_some() && plan.variant.backend == Backend::Hopper, plan.variant.gathers) {
             (false, _) => 1,
-            (true, Some(Side::Rows)) => 2,
+            (true, Some(Side::B)) => 2,
             // Widening takes longer than the loads that a cluster would share.
             (true, _) if plan.variant.widens() => checked.lines.cluster.unwrap_or(1),
             (true, _) => checked.lines.cluster.unwrap_or(cost::cluster(across)),

@@ -9,7 +9,8 @@ use pyo3::pybacked::PyBackedStr;
 
 use super::program::{Program, Schedule};
 use crate::call::{Gather, Operands, group_ends};
-use crate::error::refuse;
+use crate::common::environment::Environment;
+use crate::common::error::refuse;
 use crate::gpu::{DevicePtr, Gpu, Launch, Stream};
 use crate::plan::Side;
 use crate::quant::{Precision, Quantized};
@@ -37,7 +38,7 @@ pub enum Asked {
 type Settings<'py> = (PyBackedStr, Option<bool>, bool, Option<Bound<'py, Schedule>>, PyBackedStr);
 
 /// Where a GEMM's first and second operand lie.
-const SIDES: [Side; 2] = [Side::Rows, Side::Panels];
+const SIDES: [Side; 2] = [Side::B, Side::A];
 
 pub(super) fn tensor((address, dtype, shape, strides): Described) -> Tensor<DevicePtr> {
     Tensor { data: DevicePtr(address), dtype: DType::ALL[dtype], shape, strides }
@@ -213,7 +214,9 @@ unsafe fn run_on_host(call: &Call<DevicePtr>, outputs: &[u64]) -> Result<()> {
 /// Whether this kernel of a step can gather the operand at `position`, on this GPU.
 #[pyfunction]
 pub fn gathers(schedule: &Schedule, kernel: &str, position: usize, device: usize) -> Result<bool> {
-    SIDES[position].can_be_gathered(Gpu::open(device)?.arch(), &schedule.0.lines(kernel.parse()?))
+    let mut lines = schedule.0.lines(kernel.parse()?);
+    lines.backend = lines.backend.or(Environment::read()?.backend);
+    SIDES[position].can_be_gathered(Gpu::open(device)?.arch(), &lines)
 }
 
 /// The formats of a precision's activations and of its weights.

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
 
 use super::call;
-use crate::error::refuse;
+use crate::common::error::refuse;
 use crate::gpu::{DevicePtr, Gpu, Launch, Stream};
 use crate::quant::{self, Format, Quantized};
 use crate::{DType, Result, Tensor};

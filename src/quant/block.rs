@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 
 use crate::Result;
-use crate::error::refuse;
+use crate::common::error::refuse;
 
 /// The elements that share a scale. Those at a matrix's edge may be fewer.
 #[derive(Clone, Copy)]

@@ -2,7 +2,7 @@
 
 use float8::F8E4M3;
 
-use crate::words::word_enum;
+use crate::common::words::word_enum;
 
 word_enum! {
     /// The type of a format's values, by its bits of exponent and mantissa. Neither has an infinity.

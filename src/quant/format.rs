@@ -4,8 +4,8 @@ use super::block::Block;
 use super::element::Element;
 use super::scale::{LEAST_TENSOR_SCALE, Scale};
 use crate::Result;
-use crate::error::refuse;
-use crate::words::word_enum;
+use crate::common::error::refuse;
+use crate::common::words::word_enum;
 
 word_enum! {
     /// A way to store a tensor as narrow values and their scales.

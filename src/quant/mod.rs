@@ -26,7 +26,7 @@ pub use quantized::Quantized;
 pub(crate) use quantized::SUFFIXES;
 pub(crate) use scale::Scale;
 
-use crate::error::refuse;
+use crate::common::error::refuse;
 use crate::{DType, Result, Tensor};
 
 /// Quantises `x`, which is bf16, f16 or f32, in blocks along its last dimension.

@@ -1,7 +1,7 @@
 //! The switch that puts a whole GEMM in low precision.
 
 use super::Format;
-use crate::words::word_enum;
+use crate::common::words::word_enum;
 
 word_enum! {
     /// The formats that a GEMM's operands are quantised to, each in blocks along the product's length.

@@ -1,7 +1,7 @@
 //! A quantised tensor, and the checks that its parts fit each other.
 
 use super::Format;
-use crate::error::refuse;
+use crate::common::error::refuse;
 use crate::{DType, Result, Tensor};
 
 /// What follows a tensor's name in the names of its parts.

@@ -1,7 +1,7 @@
 //! How a block's scale is chosen, stored and applied. Each step rounds to float32, as a kernel's would.
 
 use super::element::Element;
-use crate::words::word_enum;
+use crate::common::words::word_enum;
 use crate::{DType, Result, Tensor};
 
 word_enum! {

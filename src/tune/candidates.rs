@@ -4,8 +4,9 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use crate::call::Checked;
+use crate::common::environment::Environment;
+use crate::common::schedule::{ScheduleOptions, TileShape};
 use crate::plan::planned_lines;
-use crate::schedule::{Lines, TileShape};
 use crate::{Call, Result};
 
 const TILE_ROWS: [u32; 5] = [192, 160, 128, 96, 64];
@@ -37,9 +38,9 @@ const CHANGES: [&str; 20] = [
 #[derive(Clone, Debug)]
 pub struct Candidate {
     /// What the search asked for, where the user's lines leave a choice.
-    pub asked: Lines,
+    pub asked: ScheduleOptions,
     /// Every line, as the planner completed that. These are raced, printed and remembered.
-    pub planned: Lines,
+    pub planned: ScheduleOptions,
     /// The planned lines that are not the default's, on one line.
     pub changes: String,
 }
@@ -49,14 +50,14 @@ pub struct Candidates<D> {
     pub default: Candidate,
     call: Call<D>,
     sms: u32,
-    written: Lines,
-    seen: HashSet<Lines>,
+    written: ScheduleOptions,
+    seen: HashSet<ScheduleOptions>,
 }
 
 impl<D> Candidates<D> {
     pub fn new(call: Call<D>, sms: u32) -> Result<Self> {
-        let (written, planned) = (Checked::new(&call)?.lines, planned_lines(&call, sms)?);
-        let default = Candidate { asked: Lines::default(), planned: planned.clone(), changes: String::new() };
+        let (written, planned) = (Checked::new(&call, Environment::read()?)?.lines, planned_lines(&call, sms)?);
+        let default = Candidate { asked: ScheduleOptions::default(), planned: planned.clone(), changes: String::new() };
         Ok(Self { default, call, sms, written, seen: [planned].into() })
     }
 
@@ -71,12 +72,12 @@ impl<D> Candidates<D> {
                 changes.extend([192, 128].map(|rows| format!("tile {rows} x {cols}; cluster {cluster}")));
             }
         }
-        let changes = changes.iter().map(|text| Lines::parse(text)).collect::<Result<Vec<_>>>()?;
+        let changes = changes.iter().map(|text| ScheduleOptions::parse(text)).collect::<Result<Vec<_>>>()?;
         Ok(changes.into_iter().filter_map(|asked| self.propose(asked)).collect())
     }
 
     /// The schedule with these lines, unless the card cannot hold it or it has been handed out.
-    pub fn propose(&mut self, asked: Lines) -> Option<Candidate> {
+    pub fn propose(&mut self, asked: ScheduleOptions) -> Option<Candidate> {
         let mut lines = self.written.over(&asked);
         // An order would otherwise turn mixing off.
         lines.mix = lines.mix.or(self.default.planned.mix);

@@ -104,7 +104,7 @@ impl fmt::Display for Tuned {
 #[cfg(test)]
 pub(crate) mod tests {
     use super::*;
-    use crate::schedule::Lines;
+    use crate::common::schedule::ScheduleOptions;
     use crate::{Call, DType, Epilogue, Plan, Tensor};
 
     fn swiglu() -> Epilogue {
@@ -131,7 +131,7 @@ pub(crate) mod tests {
             let trials = vec![Trial { changes: candidate.changes, ms: 0.5, speedup: 1.25 }; 2];
             let block = format!("schedule swiglu.fc1 {{\n{}}}\n", candidate.planned);
             let report = Tuned { block, speedup: 1.25, trials, heading: "swiglu.fc1".to_owned() }.to_string();
-            let raced = Lines { mix: candidate.planned.mix, ..candidate.asked };
+            let raced = ScheduleOptions { mix: candidate.planned.mix, ..candidate.asked };
             assert!(cuda(&report) == cuda(&raced.to_string()), "{report}");
         }
     }

@@ -9,9 +9,9 @@ use rayon::prelude::*;
 use super::candidates::Candidate;
 use super::timing::Timing;
 use crate::Result;
-use crate::error::refuse;
+use crate::common::error::refuse;
+use crate::common::schedule::ScheduleOptions;
 use crate::gpu::{Launch, Track};
-use crate::schedule::Lines;
 
 /// The rounds that count in a heat, whatever its budget.
 const LEAST_ROUNDS: usize = 9;
@@ -20,7 +20,7 @@ const MOST_ROUNDS: usize = 200;
 pub struct Race<'a> {
     track: &'a Track,
     /// Those whose bits have been checked.
-    admitted: HashMap<Lines, Launch>,
+    admitted: HashMap<ScheduleOptions, Launch>,
     bar: ProgressBar,
 }
 

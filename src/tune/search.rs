@@ -6,7 +6,7 @@ use super::Trial;
 use super::candidates::{Candidate, Candidates};
 use super::timing::Timing;
 use crate::Result;
-use crate::schedule::Lines;
+use crate::common::schedule::ScheduleOptions;
 
 /// The card's time for a heat, and for the final.
 const HEAT: Duration = Duration::from_millis(300);
@@ -42,7 +42,7 @@ impl Placing {
 pub fn run<D>(
     mut candidates: Candidates<D>,
     mut time: impl FnMut(&[Candidate], Duration) -> Result<Vec<Timing>>,
-) -> Result<(Lines, f64, Vec<Trial>)> {
+) -> Result<(ScheduleOptions, f64, Vec<Trial>)> {
     let (default, mut trials) = (candidates.default.clone(), Vec::new());
     let mut heat = |rivals: Vec<Candidate>, budget| -> Result<Vec<Placing>> {
         let field = [vec![default.clone()], rivals].concat();

@@ -1,6 +1,6 @@
 //! Strided tensors, wherever their bytes lie.
 
-use crate::error::refuse;
+use crate::common::error::refuse;
 use crate::{DType, Result};
 
 /// A tensor whose bytes are `D`: a `&[u8]` or `Vec<u8>` on the host, or a [`DevicePtr`](crate::gpu::DevicePtr).

@@ -7,10 +7,10 @@ mod types;
 
 use std::collections::HashSet;
 
+use crate::common::schedule::ScheduleOptions;
 use crate::ir::Formula;
-use crate::schedule::Lines;
-use crate::syntax::ast::Word;
-use crate::syntax::{self, Report};
+use crate::lang::syntax::ast::Word;
+use crate::lang::syntax::{self, Report};
 use crate::{Result, Schedule};
 
 /// The longest text that is read, in bytes.
@@ -34,7 +34,7 @@ pub fn file(text: &str, origin: &str) -> Result<Vec<(Formula, Schedule)>> {
     let checked = report.finish(formulas.into_iter().zip(schedules).collect::<Vec<_>>())?;
     if checked.is_empty() {
         let example = "epilogue square(acc[row, col]) { out h[row, col] = acc ** 2 }";
-        crate::error::refuse!(Source, "error: {origin} holds no epilogue; the shortest looks like `{example}`");
+        crate::common::error::refuse!(Source, "error: {origin} holds no epilogue; the shortest looks like `{example}`");
     }
     Ok(checked)
 }
@@ -56,7 +56,7 @@ pub fn schedule_option(text: &str, epilogue: &str) -> Result<Schedule> {
     report.finish(schedule)
 }
 
-impl Lines {
+impl ScheduleOptions {
     /// Checks bare lines, such as those that `Display` gives.
     pub fn parse(text: &str) -> Result<Self> {
         let mut report = open(text, "schedule")?;
@@ -67,7 +67,7 @@ impl Lines {
 
 fn open(text: &str, origin: &str) -> Result<Report> {
     if text.len() > MAX_TEXT {
-        crate::error::refuse!(Source, "error: {origin} is longer than the limit of {MAX_TEXT} bytes");
+        crate::common::error::refuse!(Source, "error: {origin} is longer than the limit of {MAX_TEXT} bytes");
     }
     Ok(Report::new(text, origin))
 }

@@ -4,6 +4,8 @@
 //! library inside someone else's process must not do.
 #![allow(unsafe_code)]
 
+pub mod events;
+
 use std::ffi::{CString, c_void};
 use std::ptr::null_mut;
 
@@ -12,16 +14,9 @@ use cudarc::driver::sys::{
 };
 use cudarc::driver::{DriverError, result};
 
-use crate::error::refuse;
+use crate::common::device::{DevicePtr, Stream};
+use crate::common::error::refuse;
 use crate::{Arch, Error, Result};
-
-/// An address in device memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct DevicePtr(pub u64);
-
-/// A `cudaStream_t` or `CUstream`, as an integer. The default is the legacy default stream.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Stream(pub usize);
 
 impl Stream {
     fn raw(self) -> sys::CUstream {
@@ -271,7 +266,7 @@ pub struct Buffer {
 }
 
 impl Buffer {
-    pub(super) fn new(device: &Device, bytes: usize) -> Result<Self> {
+    pub(crate) fn new(device: &Device, bytes: usize) -> Result<Self> {
         Ok(Self { address: device.enter()?.allocate(bytes)?, device: device.clone(), bytes })
     }
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::num::NonZeroUsize;
 use std::str::FromStr;
 
-use crate::error::refuse;
+use crate::common::error::refuse;
 use crate::{Error, Result};
 
 /// How the two values of a `2*col` column lie in memory. It belongs to the checkpoint, not to the epilogue.

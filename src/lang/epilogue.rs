@@ -5,10 +5,12 @@ use std::io::Read;
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
-use crate::error::{hint, quoted, refuse};
-use crate::grad::{self, Lead};
+use crate::common::error::{hint, quoted, refuse};
+use crate::ir::grad::{self, Lead};
 use crate::ir::{Formula, Input, Output};
-use crate::{Error, Kernel, Result, Schedule, check, syntax};
+use crate::lang::check;
+use crate::lang::syntax;
+use crate::{Error, Kernel, Result, Schedule};
 
 /// A checked epilogue with its schedule. Cloning one is cheap, and displaying one gives `.gt` text.
 #[derive(Clone)]
@@ -35,8 +37,8 @@ fn shipped(text: &str) -> Vec<Epilogue> {
     Epilogue::parse_all(text, "grouptile").expect("the shipped epilogues are tested")
 }
 
-static BUILT_IN: LazyLock<Vec<Epilogue>> = LazyLock::new(|| shipped(include_str!("../grammar/builtins.gt")));
-static STEP: LazyLock<Vec<Epilogue>> = LazyLock::new(|| shipped(include_str!("../grammar/step.gt")));
+static BUILT_IN: LazyLock<Vec<Epilogue>> = LazyLock::new(|| shipped(include_str!("../../grammar/builtins.gt")));
+static STEP: LazyLock<Vec<Epilogue>> = LazyLock::new(|| shipped(include_str!("../../grammar/step.gt")));
 
 impl Epilogue {
     fn new(formula: Formula, schedule: Schedule) -> Self {

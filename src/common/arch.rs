@@ -1,10 +1,11 @@
 //! The cards that kernels are built for, and the back end that builds them.
 
-use super::KIB;
-use crate::error::refuse;
-use crate::schedule::Backend;
-use crate::words::word_enum;
-use crate::{Result, determinism};
+use crate::Result;
+use crate::common::error::refuse;
+use crate::common::schedule::Backend;
+use crate::common::words::word_enum;
+
+const KIB: u32 = 1024;
 
 word_enum! {
     /// A GPU architecture.
@@ -47,15 +48,8 @@ impl Arch {
         self.shared_bytes(2) <= 80 * KIB
     }
 
-    /// The back end that the schedule names, or else `GROUPTILE_BACKEND`, or else the fastest for this card.
-    pub(crate) fn backend(self, line: Option<Backend>) -> Result<Backend> {
-        let asked = match (line, determinism::environment("GROUPTILE_BACKEND").filter(|word| !word.is_empty())) {
-            (None, Some(word)) => match word.parse() {
-                Ok(backend) => Some(backend),
-                Err(error) => refuse!(Argument, "the environment variable GROUPTILE_BACKEND names an {error}"),
-            },
-            _ => line,
-        };
+    /// The back end that is asked for, or else the fastest for this card.
+    pub(crate) fn backend(self, asked: Option<Backend>) -> Result<Backend> {
         match (asked, self) {
             (None | Some(Backend::Hopper), Self::Sm90) => Ok(Backend::Hopper),
             (Some(Backend::Hopper), _) => refuse!(Plan, "the back end `hopper` needs sm_90a, and this is {self}"),

@@ -4,7 +4,7 @@ use pest::Parser;
 use pest::error::{ErrorVariant, InputLocation};
 
 use super::{Grammar, Pair, Report, Rule};
-use crate::error::nearest;
+use crate::common::error::nearest;
 
 /// Habits from other languages and from word processors, each with its fix. Longer spellings come first.
 const SLIPS: &[(&[&str], &str)] = &[

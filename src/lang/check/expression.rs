@@ -4,10 +4,10 @@ use std::cell::Cell;
 use std::collections::{HashMap, HashSet};
 use std::sync::LazyLock;
 
-use crate::error::nearest;
+use crate::common::error::nearest;
 use crate::ir::{Along, Axes, Graph, Op, Reduction, Value};
-use crate::syntax::ast::{File, Function, Span, Step};
-use crate::syntax::{self, Report};
+use crate::lang::syntax::ast::{File, Function, Span, Step};
+use crate::lang::syntax::{self, Report};
 
 /// The most steps that a file's epilogues may take together, once their functions are expanded.
 const MAX_STEPS: usize = 200_000;
@@ -28,7 +28,7 @@ const ALIASES: [(&str, &str); 9] = [
 ];
 
 static PRELUDE: LazyLock<File> =
-    LazyLock::new(|| syntax::parse(&mut Report::new(include_str!("../../grammar/prelude.gt"), "prelude")));
+    LazyLock::new(|| syntax::parse(&mut Report::new(include_str!("../../../grammar/prelude.gt"), "prelude")));
 
 /// A single value, or the two of a pair. `None` stands for something whose mistake is already reported.
 pub type Halves = Option<Vec<Value>>;

@@ -4,10 +4,10 @@ use std::collections::HashSet;
 
 use super::expression::{Binding, Evaluator, Functions, Halves, Scope};
 use super::types;
-use crate::error::hint;
+use crate::common::error::hint;
 use crate::ir::{Across, Along, Axes, Formula, Input, Output, Reduction, Value};
-use crate::syntax::Report;
-use crate::syntax::ast::{self, Expression, Statement, Step, Word};
+use crate::lang::syntax::Report;
+use crate::lang::syntax::ast::{self, Expression, Statement, Step, Word};
 
 /// The most inputs, and the most outputs. Each takes room among a kernel's arguments.
 const MAX_TENSORS: usize = 64;

@@ -34,7 +34,7 @@ macro_rules! word_enum {
 
             fn from_str(word: &str) -> $crate::Result<Self> {
                 Self::ALL.iter().copied().find(|variant| variant.word() == word).ok_or_else(|| {
-                    let hint = $crate::error::hint(word, [$($word),*]);
+                    let hint = $crate::common::error::hint(word, [$($word),*]);
                     $crate::Error::Argument(format!("unknown {} `{word}`; {hint}", $what))
                 })
             }

@@ -3,8 +3,8 @@
 
 use cudarc::driver::{result, sys};
 
-use super::Stream;
-use super::driver::{Current, failed};
+use super::{Current, failed};
+use crate::common::device::Stream;
 use crate::{Error, Result};
 
 type ElapsedTime = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> sys::CUresult;

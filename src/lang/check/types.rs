@@ -2,10 +2,10 @@
 
 use super::expression::Evaluator;
 use crate::DType;
-use crate::error::{nearest, quoted};
+use crate::common::error::{nearest, quoted};
 use crate::ir::{Axes, Input, Output};
+use crate::lang::syntax::ast::{Expression, Step, Word};
 use crate::quant::{Format, Precision};
-use crate::syntax::ast::{Expression, Step, Word};
 
 const FLOATS: [DType; 3] = [DType::F32, DType::Bf16, DType::F16];
 

@@ -4,10 +4,10 @@ use std::collections::{HashMap, HashSet};
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
-use crate::error::hint;
-use crate::schedule::{Lines, Loop, Order, Stages, TileShape};
-use crate::syntax::Report;
-use crate::syntax::ast::{File, Line, Span, Word};
+use crate::common::error::hint;
+use crate::common::schedule::{Loop, Order, ScheduleOptions, Stages, TileShape};
+use crate::lang::syntax::Report;
+use crate::lang::syntax::ast::{File, Line, Span, Word};
 use crate::{Error, Kernel, Schedule};
 
 /// A mistake: where, what, and the fix.
@@ -40,8 +40,8 @@ pub fn blocks(file: &File, epilogues: &[&str], report: &mut Report) -> Vec<Sched
     schedules
 }
 
-pub fn lines(written: &[Line], report: &mut Report) -> Lines {
-    let (mut lines, mut seen) = (Lines::default(), HashSet::new());
+pub fn lines(written: &[Line], report: &mut Report) -> ScheduleOptions {
+    let (mut lines, mut seen) = (ScheduleOptions::default(), HashSet::new());
     for line in written {
         let Word { text: keyword, span } = &line.keyword;
         if let Err((span, message, fix)) = set(&mut lines, line) {
@@ -53,7 +53,7 @@ pub fn lines(written: &[Line], report: &mut Report) -> Lines {
     lines
 }
 
-fn set(lines: &mut Lines, line: &Line) -> Checked<()> {
+fn set(lines: &mut ScheduleOptions, line: &Line) -> Checked<()> {
     let keyword = line.keyword.text.as_str();
     let malformed = |example: &str| {
         (line.span.clone(), format!("this is not a `{keyword}` line"), format!("write it like `{keyword} {example}`"))
@@ -87,7 +87,7 @@ fn set(lines: &mut Lines, line: &Line) -> Checked<()> {
         "spare" => lines.spare = Some(whole(single("8")?, 0..=LARGE)?),
         "reduce" => lines.reduce = Some(choice(single("slots")?)?),
         _ => {
-            let fix = hint(keyword, Lines::KEYWORDS.iter().copied());
+            let fix = hint(keyword, ScheduleOptions::KEYWORDS.iter().copied());
             return Err((line.keyword.span.clone(), format!("a schedule has no line `{keyword}`"), fix));
         }
     }

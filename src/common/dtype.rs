@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use crate::words::word_enum;
+use crate::common::words::word_enum;
 
 word_enum! {
     /// The type of a tensor's elements.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use crate::words::word_enum;
+use crate::common::words::word_enum;
 
 word_enum! {
     /// One of the six GEMMs of a training step.
@@ -135,11 +135,11 @@ macro_rules! lines {
     ($($keyword:ident: $value:ty,)*) => {
         /// The lines of one `schedule` block.
         #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-        pub struct Lines {
+        pub struct ScheduleOptions {
             $(pub $keyword: Option<$value>,)*
         }
 
-        impl Lines {
+        impl ScheduleOptions {
             pub const KEYWORDS: &[&str] = &[$(stringify!($keyword)),*];
 
             fn or(&self, base: &Self) -> Self {
@@ -148,7 +148,7 @@ macro_rules! lines {
         }
 
         /// Each line that is set, indented.
-        impl fmt::Display for Lines {
+        impl fmt::Display for ScheduleOptions {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 $(if let Some(value) = &self.$keyword {
                     writeln!(f, "    {} {value}", stringify!($keyword))?;
@@ -174,7 +174,7 @@ lines! {
     reduce: Reduce,
 }
 
-impl Lines {
+impl ScheduleOptions {
     /// These lines, and those of `base` that they leave open.
     pub fn over(&self, base: &Self) -> Self {
         let mut merged = self.or(base);
@@ -201,12 +201,12 @@ impl Lines {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Schedule {
     /// The block without a kernel covers them all.
-    pub(crate) blocks: BTreeMap<Option<Kernel>, Lines>,
+    pub(crate) blocks: BTreeMap<Option<Kernel>, ScheduleOptions>,
 }
 
 /// These lines for every kernel.
-impl From<Lines> for Schedule {
-    fn from(lines: Lines) -> Self {
+impl From<ScheduleOptions> for Schedule {
+    fn from(lines: ScheduleOptions) -> Self {
         Self { blocks: [(None, lines)].into() }
     }
 }
@@ -218,8 +218,8 @@ impl Schedule {
         Self { blocks: Kernel::ALL.iter().map(merged).collect() }
     }
 
-    pub(crate) fn lines(&self, kernel: Kernel) -> Lines {
+    pub(crate) fn lines(&self, kernel: Kernel) -> ScheduleOptions {
         let blocks = [None, Some(kernel)].into_iter().filter_map(|target| self.blocks.get(&target));
-        blocks.fold(Lines::default(), |base, block| block.over(&base))
+        blocks.fold(ScheduleOptions::default(), |base, block| block.over(&base))
     }
 }
