@@ -1,6 +1,6 @@
 //! Refuses work that is too large for the host. Linux grants such allocations, and then kills the process.
 
-use super::console::size;
+use super::io::console::size;
 use crate::call::{Checked, Operands};
 use crate::common::environment::Environment;
 use crate::common::error::refuse;

@@ -1,34 +1,20 @@
 //! The command line. `docs/cli.md` is its manual.
 
 mod arguments;
-mod cache;
-mod compare;
-mod console;
+mod commands;
 mod device;
-mod doctor;
-mod files;
-mod inspect;
+mod io;
 mod job;
-mod leeway;
 mod memory;
-mod outcome;
-mod perfetto;
-mod random;
-mod recognise;
-mod run;
-mod schedule;
-mod snapshot;
-mod spelling;
-mod step;
-mod stored;
-mod tune;
-mod unread;
+mod verify;
 
 use std::ffi::OsString;
 
 use clap::Parser;
 
 use self::arguments::{Arguments, Command};
+use self::commands::{cache, doctor, inspect, run, schedule, step, tune};
+use self::io::console;
 use crate::{Error, Result};
 
 /// Runs the command line with these arguments, the program's name first, and gives the exit status: 0, 1 for bad

@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, HashSet};
 
 use rayon::prelude::*;
 
-use super::arguments::{Contiguous, Shared, Step};
-use super::{console, job};
 use crate::call::{Checked, Gather};
+use crate::cli::arguments::{Contiguous, Shared, Step};
+use crate::cli::io::console;
+use crate::cli::job;
 use crate::common::environment::Environment;
 use crate::common::error::{hint, refuse};
 use crate::emit::{Direction, Quantizer};

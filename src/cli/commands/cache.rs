@@ -2,9 +2,9 @@
 
 use std::time::SystemTime;
 
-use super::arguments::CacheAction;
-use super::console::{self, counted, size};
 use crate::Result;
+use crate::cli::arguments::CacheAction;
+use crate::cli::io::console::{self, counted, size};
 use crate::jit::{Cache, Entry, Removed};
 
 pub fn manage(action: CacheAction) -> Result<()> {

@@ -17,8 +17,8 @@ const FP8_PRODUCT: f64 = 1.0 / 2048.0;
 
 type HostCall = Call<Vec<u8>>;
 
-/// Makes a call on plain operands give leeways too. For each of the `wanted` outputs, it names that which holds its
-/// leeway, if it has one: a `sum` does, and so does all that comes of a low-precision product.
+/// Adds error bounds to the outputs of a call on plain operands. For each of the `wanted` outputs, it gives the name of
+/// the output that holds its bound, if it has one: a `sum` does, and so does any value of a low-precision product.
 pub fn add(mut call: HostCall, wanted: &[&Output]) -> Result<(HostCall, Vec<Option<String>>)> {
     let (mut formula, format) =
         (call.epilogue.formula().clone(), Checked::new(&call, Environment::default())?.formats[0]);
@@ -38,25 +38,25 @@ pub fn add(mut call: HostCall, wanted: &[&Output]) -> Result<(HostCall, Vec<Opti
         formula.inputs.push(Input { name, axes, default: None });
     }
 
-    let mut leeways = Vec::new();
+    let mut bounds = Vec::new();
     for output in wanted {
         let is_sum = output.reduction == Some(Reduction::Sum);
-        let values = output.values.iter().map(|&value| leeway(&mut formula.graph, value, is_sum, &moved));
+        let values = output.values.iter().map(|&value| bound(&mut formula.graph, value, is_sum, &moved));
         let values = values.collect::<Option<_>>();
-        leeways.push(values.map(|values| {
-            let name = names.fresh("leeway");
+        bounds.push(values.map(|values| {
+            let name = names.fresh("error_bound");
             formula.outputs.push(Output::new(name.clone(), output.axes, output.reduction, values));
             name
         }));
     }
     call.epilogue = call.epilogue.derived(formula);
     let call = wanted.iter().fold(call, |call, output| call.output(&output.name, None));
-    Ok((leeways.iter().flatten().fold(call, |call, name| call.output(name, Some(DType::F32))), leeways))
+    Ok((bounds.iter().flatten().fold(call, |call, name| call.output(name, Some(DType::F32))), bounds))
 }
 
 /// How far `value` goes as each half of the product is `moved` up or down, which takes in any jump on the way. A term
 /// of a sum adds a share of its own size.
-fn leeway(graph: &mut Graph, value: Value, is_term: bool, moved: &[HashMap<Value, Value>]) -> Option<Value> {
+fn bound(graph: &mut Graph, value: Value, is_term: bool, moved: &[HashMap<Value, Value>]) -> Option<Value> {
     let mut parts = Vec::new();
     if is_term {
         let operands = [graph.constant(ARITHMETIC), graph.apply(Op::Abs, &[value])];

@@ -3,14 +3,16 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use super::arguments::{Run, Widths};
-use super::compare::{self, Distance};
-use super::device::{self, Place};
-use super::job::{Extents, Job};
-use super::outcome::{self, Outcome};
-use super::unread::{Loaded, Unread};
-use super::{console, files, memory, perfetto, random, stored};
 use crate::call::Checked;
+use crate::cli::arguments::{Run, Widths};
+use crate::cli::device::{self, Place};
+use crate::cli::io::unread::{Loaded, Unread};
+use crate::cli::io::{console, files, perfetto, stored};
+use crate::cli::job::{Extents, Job};
+use crate::cli::memory;
+use crate::cli::verify::compare::{self, Distance};
+use crate::cli::verify::outcome::{self, Outcome};
+use crate::cli::verify::random;
 use crate::common::environment::Environment;
 use crate::common::error::refuse;
 use crate::gpu::Resident;

@@ -2,7 +2,7 @@
 
 use std::convert::identity;
 
-use super::leeway::{self, ARITHMETIC};
+use super::error_bound::{self, ARITHMETIC};
 use super::outcome::{self, Outcome};
 use crate::{Call, DType, Error, Reduction, Result, Tensor, cpu, quant};
 
@@ -37,12 +37,12 @@ pub fn with_cpu(call: Call<Vec<u8>>, outputs: &[(String, Outcome)]) -> Result<Ve
     let declared = call.epilogue.clone();
     let wanted: Vec<_> =
         declared.outputs().iter().filter(|output| outputs.iter().any(|(name, _)| *name == output.name)).collect();
-    let (call, leeways) = leeway::add(call, &wanted)?;
+    let (call, bounds) = error_bound::add(call, &wanted)?;
     let reference = outcome::gather(&call, cpu::run(&call)?)?;
 
     let mut distances = Vec::new();
-    for (((name, found), (_, expected)), (output, leeway)) in
-        outputs.iter().zip(&reference).zip(wanted.iter().zip(leeways))
+    for (((name, found), (_, expected)), (output, bound)) in
+        outputs.iter().zip(&reference).zip(wanted.iter().zip(bounds))
     {
         let steps = match (found, expected) {
             (Outcome::Quantized(found), Outcome::Quantized(expected)) => {
@@ -50,8 +50,8 @@ pub fn with_cpu(call: Call<Vec<u8>>, outputs: &[(String, Outcome)]) -> Result<Ve
             }
             _ => None,
         };
-        let leeway = reference.iter().find(|(other, _)| Some(other) == leeway.as_ref());
-        let leeway = leeway.map(|(_, leeway)| leeway.values()).transpose()?;
+        let bound = reference.iter().find(|(other, _)| Some(other) == bound.as_ref());
+        let bound = bound.map(|(_, bound)| bound.values()).transpose()?;
         let (found, expected) = (found.values()?, expected.values()?);
         let typical = root_mean_square(elements(&expected));
         distances.push(measure(name, &found, &expected, |index, value| {
@@ -60,7 +60,7 @@ pub fn with_cpu(call: Call<Vec<u8>>, outputs: &[(String, Outcome)]) -> Result<Ve
                 found.at(index).min(2.0 * expected.at(index)).max(expected.at(index))
             });
             let size = if output.reduction == Some(Reduction::Sum) { 0.0 } else { value.abs() + typical };
-            rounding + ARITHMETIC * size + leeway.as_ref().map_or(0.0, |leeway| leeway.at(index).abs())
+            rounding + ARITHMETIC * size + bound.as_ref().map_or(0.0, |bound| bound.at(index).abs())
         }));
     }
     Ok(distances)
@@ -183,7 +183,7 @@ mod tests {
     }
 
     #[test]
-    fn a_weight_gradient_has_its_leeway_too() {
+    fn a_weight_gradient_has_its_error_bound_too() {
         let mut call = Call::wgrad(alternating(&[8, 2]), alternating(&[8, 4]), Tensor::offsets(&[2, 6]).unwrap());
         call.options.precision = Some(Precision::Fp8Block);
         assert_eq!(verdict_on(call.clone(), 0, 8, identity), None);

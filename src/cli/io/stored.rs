@@ -7,10 +7,11 @@ use std::path::Path;
 
 use safetensors::tensor::TensorView;
 
-use super::job::Job;
-use super::outcome::Outcome;
 use super::unread::{Bytes, Unread};
-use super::{compare, console, files, recognise, spelling};
+use super::{console, files, recognise, spelling};
+use crate::cli::job::Job;
+use crate::cli::verify::compare;
+use crate::cli::verify::outcome::Outcome;
 use crate::common::error::{nearest, refuse};
 use crate::quant::{Quantized, SUFFIXES};
 use crate::{Call, Error, Operand, Result, Tensor};

@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
-use super::arguments::{Device, Tune};
-use super::job::{Extents, Job};
-use super::unread::{Loaded, Unread};
-use super::{console, device, memory, random, stored};
+use crate::cli::arguments::{Device, Tune};
+use crate::cli::io::unread::{Loaded, Unread};
+use crate::cli::io::{console, stored};
+use crate::cli::job::{Extents, Job};
+use crate::cli::verify::random;
+use crate::cli::{device, memory};
 use crate::common::error::refuse;
 use crate::gpu::{Gpu, Problem, Track};
 use crate::tune::Tuner;

@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 use safetensors::tensor::TensorView;
 use safetensors::{SafeTensorError, SafeTensors};
 
-use super::{memory, spelling};
+use super::spelling;
+use crate::cli::memory;
 use crate::common::error::{quoted, refuse};
 use crate::quant::SUFFIXES;
 use crate::{DType, Error, Result, Tensor};

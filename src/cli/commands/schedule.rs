@@ -3,10 +3,11 @@
 use std::fmt::Write;
 use std::sync::Arc;
 
-use super::arguments::{Device, Schedule};
-use super::job::{Extents, Job, Role};
-use super::{console, device, memory};
 use crate::call::Checked;
+use crate::cli::arguments::{Device, Schedule};
+use crate::cli::io::console;
+use crate::cli::job::{Extents, Job, Role};
+use crate::cli::{device, memory};
 use crate::common::environment::Environment;
 use crate::common::error::refuse;
 use crate::common::schedule::ScheduleOptions;

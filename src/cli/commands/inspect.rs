@@ -2,9 +2,10 @@
 
 use std::path::Path;
 
-use super::arguments::{Shared, Source, Widths};
-use super::job::{self, Extents, Job};
-use super::{console, files, snapshot};
+use super::snapshot;
+use crate::cli::arguments::{Shared, Source, Widths};
+use crate::cli::io::{console, files};
+use crate::cli::job::{self, Extents, Job};
 use crate::jit::{self, Origin, Resources};
 use crate::{Epilogue, Plan, Result};
 

@@ -5,7 +5,7 @@
 
 use fastrand::Rng;
 
-use super::job::{Extents, Job, Role};
+use crate::cli::job::{Extents, Job, Role};
 use crate::{Call, DType, Result, Tensor};
 
 /// Values are drawn from a table of this many, which is much quicker than drawing each afresh.

@@ -1,6 +1,8 @@
 //! The `doctor` command. What is missing is a finding, not a failure.
 
-use super::{cache, console, device};
+use super::cache;
+use crate::cli::device;
+use crate::cli::io::console;
 use crate::common::determinism;
 use crate::common::environment::Environment;
 use crate::jit::{Cache, Nvrtc};

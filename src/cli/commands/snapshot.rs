@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use similar::TextDiff;
 
-use super::console;
+use crate::cli::io::console;
 use crate::common::error::refuse;
 use crate::lang::syntax;
 use crate::{Error, Result};
