@@ -34,13 +34,16 @@ fn compile(name: &str, cuda: &str) -> Compiled {
     cache.compile(cuda, arch).unwrap_or_else(|error| panic!("{name}: {error}"))
 }
 
+/// Whether ptxas's log says that it serialised wgmma, or put a wait or a fence of its own round one.
+fn stalls_wgmma(log: &str) -> bool {
+    ["are serialized", "C7517", "C7519", "is injected"].iter().any(|mark| log.contains(mark))
+}
+
 /// Compiles the kernels side by side, and fails with every one that would be slow.
 fn assert_fast(kernels: &[(String, String)]) {
     let faults = kernels.par_iter().filter_map(|(name, cuda)| {
         let Compiled { resources, log, .. } = compile(name, cuda);
-        // These two notes mean that ptxas put in a wait or a fence of its own round a wgmma.
-        let injected = ["C7517", "C7519", "is injected"].iter().any(|mark| log.contains(mark));
-        (resources.spill_bytes > 0 || resources.serialized_wgmma || injected).then(|| format!("{name}:\n{log}"))
+        (resources.spill_bytes > 0 || stalls_wgmma(&log)).then(|| format!("{name}:\n{log}"))
     });
     let faults: Vec<_> = faults.collect();
     assert!(faults.is_empty(), "spills or serialised wgmma in {} kernels\n{}", faults.len(), faults.join("\n"));
@@ -206,7 +209,7 @@ fn a_kernel_that_overlaps_awaits_the_one_before_it_first() {
 }
 
 #[test]
-fn the_gathering_kernels_do_not_spill() {
+fn the_gathering_kernels_are_fast() {
     let cache = concat!(env!("CARGO_TARGET_TMPDIR"), "/cache");
     let line = "compile swiglu --step --arch sm_90a --without bias,bias2 --frozen x,w2 --type prob=f32,bias1=f32";
     for weights in ["k", "n"] {
@@ -217,6 +220,14 @@ fn the_gathering_kernels_do_not_spill() {
             listing.contains("fc1, gathering") && listing.contains("dw1, gathering") && !listing.contains("spills"),
             "{listing}"
         );
+        // Each line starts with a key, and the cache's entry holds ptxas's log.
+        for (key, role) in
+            listing.lines().filter(|line| line.contains("gathering")).filter_map(|line| line.split_once(' '))
+        {
+            let entry = glob::glob(&format!("{}/**/{key}*", glob::Pattern::escape(cache))).unwrap().next().unwrap();
+            let entry = String::from_utf8_lossy(&std::fs::read(entry.unwrap()).unwrap()).into_owned();
+            assert!(entry.contains("Compiling entry function") && !stalls_wgmma(&entry), "{role}");
+        }
     }
 }
 
@@ -243,8 +254,16 @@ fn any_name_compiles() {
             let é = α * ξ + u03b1
             out 出力[row, col] = é * sigmoid(β * é)
         }",
+        "epilogue main(float[row, col], α[group], threadIdx[row], smem[row, col], __global__, p) {
+            let _ = float * exp(α) * __global__ + threadIdx - smem
+            out return[row, col] = _ * _ + p
+            out i[row] = sum(_)
+            out arguments[group, col] = sum(return)
+        }",
     ];
-    let epilogues = texts.map(|text| Epilogue::parse(text).unwrap());
+    let mut epilogues = Vec::from(texts.map(|text| Epilogue::parse(text).unwrap()));
+    // A backward makes names of its own from these.
+    epilogues.push(epilogues[3].grad().unwrap());
     epilogues.par_iter().for_each(|epilogue| {
         compile(epilogue.name(), &Plan::new(&support::outline(epilogue, 2, 8, 8)).unwrap().emit());
     });

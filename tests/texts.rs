@@ -1,11 +1,10 @@
-//! Files as people save them, and names as people choose them.
+//! Files as people save them.
 
 mod support;
 
 use std::fs;
 
-use grouptile::{Epilogue, Plan, jit};
-use support::{finish, grouptile, outline, printed};
+use support::{finish, grouptile, printed};
 use tempfile::tempdir;
 
 const PLAIN: &str = "\
@@ -57,24 +56,5 @@ fn another_encoding_is_refused_with_the_fix() {
     for bytes in [[b"# caf\xe9\n", PLAIN.as_bytes()].concat(), utf16(PLAIN, u16::to_le_bytes)[2..].to_vec()] {
         fs::write(dir.path().join("f.gt"), bytes).unwrap();
         assert!(finish(grouptile(&["check", "f.gt"]).current_dir(&dir), 1).1.contains("save it as UTF-8"));
-    }
-}
-
-#[test]
-fn greek_names_and_those_of_cuda_compile() {
-    let text = "epilogue main(float[row, col], α[group], u03b1[col], threadIdx[row], smem[row, col], __global__, p) {
-        let int = float * α + u03b1
-        let tile = int * threadIdx - smem
-        let hoisted = exp(α) * __global__
-        let 門 = tile * hoisted + int
-        let _ = 門 * 門 + p
-        out return[row, col] = _ * tile
-        out i[row] = sum(_)
-        out arguments[group, col] = sum(return)
-    }";
-    let (forward, dir) = (Epilogue::parse(text).unwrap(), tempdir().unwrap());
-    for epilogue in [forward.grad().unwrap(), forward] {
-        let plan = Plan::new(&outline(&epilogue, 2, 64, 64)).unwrap();
-        jit::Cache::at(dir.path()).compile(&plan.emit(), plan.arch()).unwrap();
     }
 }

@@ -80,7 +80,11 @@ DEVICE void consume(const Arguments& arguments, const Operands& operands, const 
     finish(arguments, p, part, berth, warp, [&](Fragment& to, u32 index) { product.pick_fragment(to, index); });
     product.close();
 {{else}}
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9
+    Accumulators acc = {};  // these versions of ptxas serialise every wgmma whose accumulators start undefined
+#else
     Accumulators acc;
+#endif
     await_turn(consumer);
     watch.mark(arguments, BEGAN);
 {{#if (eq unpacks true)}}
