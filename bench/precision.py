@@ -20,7 +20,7 @@ def scaled_grouped_mm(layer: Layer, x: Tensor, w: Tensor) -> Contestant:
 
 
 def whole_step(layer: Layer, precision: str | None) -> Contestant:
-    """Forward and backward, with `prob`. The weights do not change, so they are quantised once."""
+    """Forward and backward, with `prob`. Under `cache_weights`, the weights are quantised once."""
     x, w1, w2, prob = leaves = [each.detach().requires_grad_() for each in (layer.x, layer.w1, layer.w2, layer.prob)]
 
     def run() -> object:
@@ -64,7 +64,8 @@ def main() -> None:
     require_gpu(parser)
     print(torch.cuda.get_device_name(), "torch", torch.__version__)
     for load in WORKLOADS:
-        print(f"{load.name:14}{training(Layer(load))}", flush=True)
+        with gt.cache_weights():
+            print(f"{load.name:14}{training(Layer(load))}", flush=True)
     for load in WORKLOADS:
         few = "".join(f"  {rows} rows {stored(small(load, rows), 'mxfp4'):.2f}x" for rows in ROWS)
         print(f"{load.name:14}  MXFP4 weights:{few}  all rows {stored(Layer(load), 'mxfp4'):.2f}x", flush=True)

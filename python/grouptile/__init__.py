@@ -12,7 +12,7 @@ from ._quantized import Quantized, dequantize, quantize
 from ._record import Launched, record, synchronize
 from ._step import Step
 from ._tune import Trial, Tuned, tune
-from ._weight_cache import clear_weight_cache
+from ._weight_cache import cache_weights, clear_weight_cache
 
 __version__ = _native.VERSION
 
@@ -40,6 +40,7 @@ __all__ = [
     "Trial",
     "Tuned",
     "apply",
+    "cache_weights",
     "clamped_swiglu",
     "clear_weight_cache",
     "dequantize",

@@ -17,7 +17,7 @@ from ._quantized import taken_apart
 from ._rehearsal import rehearse
 from ._routing import Routing, combine, gather
 from ._step import Step
-from ._tensors import is_watched, require_tensor
+from ._tensors import is_watched, require_memory, require_tensor
 from ._weights import Weight, autocast, joined, parts_of
 from ._wgrad import Destination
 
@@ -76,6 +76,7 @@ def mlp(
         if value is not None:
             require_tensor(name, value)
     values, numbers = gradients.split(act.inputs)
+    require_memory(**values)
     trains = gradients.needs_autograd(x, prob, bias1, bias2, *values.values(), *w1, *w2)
     owners = (w1, w2) if gradients.wants_main_grad(main_grad) and trains else (None, None)
     x, (w1, w2) = autocast(x, precision, w1, w2)
@@ -151,7 +152,7 @@ class _Plan(NamedTuple):
         result: list[Tensor | None] = [None, *(found.get(label) for label in labels)]
         result += [None] * (self.dw1.parts + self.dw2.parts)
         if needs_w2:
-            result[in_w2] = self.dw2.gradients(dy, found.pop("h"), offs, step._settings, "dw2")
+            result[in_w2] = self.dw2.gradients(dy, found.pop("h"), offs, needs[in_w2], step._settings, "dw2")
         del dy
         if needs[0]:
             dx = step.dx(found["dc"], joined(tensors[in_w1]))
@@ -159,7 +160,8 @@ class _Plan(NamedTuple):
             del dx
         if needs_w1:
             x = tensors[0] if routing is None else Gathered(tensors[0], routing.tokens)
-            result[in_w1] = self.dw1.gradients(found["dc"], x, offs, step._settings, "dw1")
+            require_memory(**{"x" if routing is None else "tokens": x})
+            result[in_w1] = self.dw1.gradients(found["dc"], x, offs, needs[in_w1], step._settings, "dw1")
         if routing is not None and needs[1]:
             result[1] = gather(found["dprob"], routing.rows.view(-1))
         return result
@@ -213,7 +215,8 @@ class _ExpertMlp(torch.autograd.Function):
         offs, product, choices, tokens, rows, *tensors = gradients.saved(ctx)
         routing = None if rows is None else Routing(choices, tokens, rows)
         gradients.begin_backward("expert_mlp" if routing is None else "moe")
-        return None, None, None, *ctx.plan.backward(offs, routing, tensors, product, given, ctx.needs_input_grad[3:])
+        upstream, needs = gradients.incoming(given), gradients.asked_for(ctx)[3:]
+        return None, None, None, *ctx.plan.backward(offs, routing, tensors, product, upstream, needs)
 
 
 operators.define(

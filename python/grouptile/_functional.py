@@ -12,8 +12,9 @@ from . import _gradients as gradients
 from . import _operators as operators
 from ._epilogue import LINEAR, Bound, Epilogue, bound
 from ._launch import Settings, beside, launch, linear_at_once
+from ._memory import require_writable
 from ._quantized import Quantized, dtype_of, handle_of, taken_apart
-from ._tensors import require_tensor
+from ._tensors import require_memory, require_tensor
 from ._weights import AnyOperand, Weight, autocast, joined, parts_of
 from ._wgrad import Destination, plain, weight_gradient, write_gradient
 
@@ -22,6 +23,7 @@ _PLAIN = Bound(LINEAR, {})
 
 def offsets(sizes: Tensor | Sequence[int], device: torch.device | str | None = None) -> Tensor:
     """Each group's end row, as int32, from the groups' sizes. A tensor stays on its device."""
+    require_memory(sizes=sizes)
     counts = torch.as_tensor(sizes, device=device)
     if counts.ndim != 1:
         raise ValueError(f"`sizes` has shape {list(counts.shape)}; expected [groups]")
@@ -44,7 +46,7 @@ def grouped_linear(
 ) -> Any:
     """`act(x @ w[group].T)` in one kernel, for `x[rows, k]`, `w[groups, n, k]` and end rows `offs[groups]`.
 
-    `w` may be a list of `[n, k]` tensors. With `main_grad`, its gradient is added to the float32 attribute
+    `w` may be a list of `[n, k]` tensors. With `main_grad`, its gradient is added to the attribute
     `main_grad` of each of its tensors. Returns a tensor, or a named tuple if `act` has several outputs.
 
     `x` and `w` may be `Quantized`, as is an output that has a format. A `precision`, which is fp8_block, mxfp8, mxfp4
@@ -98,6 +100,8 @@ def _linear(
     main_grad: bool = False,
 ) -> Any:
     epilogue, inputs = act
+    require_memory(x=x)
+    require_memory(**inputs)
     settings, offs = Settings.of(epilogue, pairs, deterministic, schedule, precision), beside(offs, x)
     owners = w if gradients.wants_main_grad(main_grad) else None
     if torch._C._is_any_autocast_enabled():
@@ -108,6 +112,7 @@ def _linear(
 
 
 def _apply(c: Tensor, offs: Tensor | None, act: Bound, *options: Any) -> Any:
+    require_memory(**act.inputs)
     settings = Settings.of(act.epilogue, *options)
     offs = None if offs is None else beside(offs, c)
     if not gradients.needs_autograd(c, *act.inputs.values()):
@@ -165,9 +170,11 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         gradients.begin_backward("apply" if ctx.dw is None else "grouped_linear")
-        epilogue, settings, upstream = ctx.epilogue, ctx.settings, list(given)
+        epilogue, settings, upstream = ctx.epilogue, ctx.settings, gradients.incoming(given)
         offs, x, product, *values = gradients.saved(ctx)
-        needs_x, *needs = ctx.needs_input_grad[5:]
+        needs_x, *needs = gradients.asked_for(ctx)[5:]
+        if not (needs_x or any(needs)):
+            return (None,) * len(ctx.needs_input_grad)
         parts, needs_w = values[len(ctx.layouts) :], any(needs[len(ctx.layouts) :])
         acc = epilogue.inputs[0]
         if product is None:  # then an output's gradient leads the pass, and cannot be left out
@@ -187,7 +194,9 @@ class _Fused(torch.autograd.Function):
         dx, dw = found.get(acc), [None] * (len(needs) - len(ctx.layouts))
         if ctx.dw is not None:
             dx = _input_gradient(found[acc], joined(parts), offs, settings) if needs_x else None
-            dw = ctx.dw.gradients(*plain(found[acc], x), offs, settings, "dw1") if needs_w else dw
+            if needs_w:
+                require_memory(x=x)
+                dw = ctx.dw.gradients(*plain(found[acc], x), offs, needs[len(ctx.layouts) :], settings, "dw1")
         rest = (found[name].view(shape) if name in found else None for name, (shape, _) in ctx.layouts.items())
         return None, None, None, None, None, dx, *rest, *dw
 
@@ -199,6 +208,7 @@ def _fused(act: Bound, settings: Settings, dw: Destination | None, offs: Tensor 
 
 def _input_gradient(dc: Tensor, w: Any, offs: Tensor, settings: Settings) -> Tensor:
     """If `x` was quantised, `dc` is bf16 whatever `w` is, so it is made a partner that `w` can be multiplied with."""
+    require_memory(w=w)
     if settings.precision is None:
         (format, _), _ = taken_apart(w)
         if format is None:
@@ -250,6 +260,7 @@ def grouped_wgrad(
     settings = Settings.of(LINEAR, "halves", deterministic, schedule, precision)
     if out is None:
         return weight_gradient(dy, x, beside(offs, dy), False, settings, "dw1", dtype)
+    require_writable("out", out)
     write_gradient(out, dy, x, beside(offs, dy), accumulate, settings, "dw1")
     return out
 

@@ -12,7 +12,9 @@ from torch.autograd import forward_ad
 
 from ._epilogue import LINEAR, Epilogue, Value
 from ._launch import Settings, is_transformed, launch
+from ._memory import resolved
 from ._quantized import Quantized, Transposed, assembled, taken_apart
+from ._tensors import require_tensor
 from ._weights import AnyOperand, transposed
 
 
@@ -78,6 +80,29 @@ def saved(ctx: Any) -> Iterable[Any]:
 def begin_backward(operator: str) -> None:
     if torch.is_grad_enabled():
         raise RuntimeError(f"`grouptile.{operator}` has no second derivative, so `create_graph=True` cannot be used")
+
+
+def asked_for(ctx: Any) -> list[bool]:
+    """`ctx.needs_input_grad`, without the inputs that `autograd.grad` or `backward(inputs=...)` leaves out."""
+    nodes = (node for node, _ in ctx.next_functions if node is not None)
+    return [needed and _is_reached(next(nodes)) for needed in ctx.needs_input_grad]
+
+
+def _is_reached(node: Any) -> bool:
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # PyTorch's answer for a leaf whose gradient `autograd.grad` returns
+        return True
+
+
+def incoming(given: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """The outputs' gradients as dense tensors in memory. Autograd also hands over sparse ones and lazy ones."""
+
+    def dense(gradient: Tensor) -> Tensor:
+        gradient = gradient if gradient.layout is torch.strided else gradient.to_dense()
+        return resolved(require_tensor("grad_output", gradient))
+
+    return [None if gradient is None else dense(gradient) for gradient in given]
 
 
 def through_epilogue(

@@ -14,7 +14,8 @@ from torch.autograd import forward_ad
 from . import _native
 from ._epilogue import Bound, Epilogue, Value
 from ._gathered import Gathered
-from ._quantized import Quantized, Transposed, assembled, described_parts, taken_apart
+from ._memory import address_of, is_addressable, is_lazy, resolved
+from ._quantized import Quantized, Transposed, assembled, blank, described_parts, taken_apart
 from ._record import _devices_used, _recorders, note
 from ._tensors import (
     _ORDINARY,
@@ -24,10 +25,11 @@ from ._tensors import (
     _unfilled,
     code_of,
     is_watched,
+    require_memory,
     require_number,
     require_tensor,
 )
-from ._weight_cache import as_multiplied
+from ._weight_cache import cached_weight, quantize_weight
 from ._weights import Matrices, Operand
 
 # Picks outputs, each in a type, in a format, or as it is declared.
@@ -76,12 +78,12 @@ def _settings(
 observers: list[Callable[[_native.Prepared, Settings, int, int], None]] = []
 
 
-def places_of(matrices: Matrices) -> list[int] | None:
+def places_of(name: str, matrices: Matrices) -> list[int] | None:
     """Each matrix's address, if they are all laid out alike."""
     strides = matrices.parts[0].stride()
-    if any(part.layout is not torch.strided or part.is_neg() or part.stride() != strides for part in matrices.parts):
+    if any(is_lazy(part) or part.stride() != strides for part in matrices.parts):
         return None
-    return [part.data_ptr() for part in matrices.parts]
+    return [address_of(name, part) for part in matrices.parts]
 
 
 def _describe_stack(name: str, matrices: Matrices, device: torch.device) -> Any:
@@ -95,7 +97,8 @@ def _describe_parts(name: str, operand: Quantized | Transposed, device: torch.de
 def beside(offs: Tensor, operand: Tensor | Quantized) -> Tensor:
     """Offsets on the operand's device. Those that come from the CPU are checked on the way."""
     operand = operand.values if isinstance(operand, Quantized) else operand
-    if require_tensor("offs", offs).is_cpu and operand.is_cuda and operand.ndim > 0:
+    offs = resolved(require_tensor("offs", offs))
+    if offs.is_cpu and operand.is_cuda and operand.ndim > 0:
         if type(offs) in _ORDINARY:
             _native.check_offsets(_describe("offs", offs, offs.device), len(operand))
         return offs.to(operand.device)
@@ -119,6 +122,8 @@ def linear_at_once(
     if torch._C._is_any_autocast_enabled() or torch._C._get_deterministic_algorithms() or is_transformed():
         return None
     epilogue, inputs = act
+    if not all(type(value) in _ORDINARY and is_addressable(value) for value in (x, w, offs, *inputs.values())):
+        return None
     lines, ordinal = Settings.of(epilogue, pairs, deterministic, schedule).schedule, x.get_device()
     _devices_used.add(ordinal)
     operands, records = (x, w, offs), torch.is_grad_enabled()
@@ -215,7 +220,10 @@ def run(
 
     `into` takes a weight gradient in place of a new tensor: contiguous, or contiguous matrices that have places.
     """
+    require_memory(**operands, offs=offs)
+    require_memory(**inputs)
     given, gather = _gathering(operands, settings, kernel)
+    given, inputs, offs = _resolved(given), _resolved(inputs), resolved(offs) if isinstance(offs, Tensor) else offs
     lead, *others = given
     pairs, deterministic, schedule, _, precision, rehearsal = settings
     is_quantized = type(given[lead]) is Quantized
@@ -228,10 +236,10 @@ def run(
     for name in others:
         operand = given[name]
         if type(operand) is Transposed or (precision is not None and form == "linear"):
-            operand = as_multiplied(name, operand, device, precision, rehearsal is not None, in_graph)
+            operand = _as_multiplied(name, operand, device, precision, rehearsal is not None, in_graph)
         if type(operand) in (Quantized, Transposed):
             second = _describe_parts(name, operand, device)
-        elif type(operand) is Matrices and (places := places_of(operand)):
+        elif type(operand) is Matrices and (places := places_of(name, operand)):
             second = _describe_stack(name, operand, device)
         else:
             operand = operand.stacked() if type(operand) is Matrices else require_tensor(name, operand)
@@ -243,7 +251,7 @@ def run(
         else:
             constants.append((name, require_number(name, value)))
     if into is not None:
-        places = [part.data_ptr() for part in into.parts] if isinstance(into, Matrices) else None
+        places = places_of("out", into) if isinstance(into, Matrices) else None
         onto = _describe_stack("out", into, device) if isinstance(into, Matrices) else _describe("out", into, device)
         tensors += [("onto", onto)] if accumulate else []
 
@@ -283,6 +291,30 @@ def run(
             for observe in observers:
                 observe(prepared, settings, ordinal, stream)
     return outputs
+
+
+def _resolved(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: resolved(value) if isinstance(value, Tensor) else value for name, value in values.items()}
+
+
+def _as_multiplied(
+    name: str, w: Any, device: torch.device, precision: str | None, rehearses: bool, in_graph: bool
+) -> Any:
+    """`w` in the format of `precision` unless it has one, and with its blocks along k if that changes no value."""
+    source = w.mT if isinstance(w, Transposed) else w
+    if isinstance(source, Quantized):
+        if source is w or source.format not in ("fp8_128x128", "fp8_tensor") or source.ndim != 3:
+            return w
+        format, first = source.format, source.values
+    else:
+        assert precision is not None
+        format = _native.precision_formats(precision)[1]
+        first = source.first if isinstance(source, Matrices) else require_tensor(name, source)
+        _describe(name, resolved(first), device)  # refuses another device, before anything runs there
+    if rehearses:
+        return blank(first, format, w.shape)
+    request = name, source, format, source is not w
+    return cached_weight(*request, in_graph) or quantize_weight(*request)
 
 
 def _gathering(

@@ -73,7 +73,7 @@ class LearnableInputs(OwnDtype):
             narrowed.append(tensor)
             return tensor.to(converted.device, torch.float32)
 
-        super()._apply(convert, recurse)
+        super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
         if narrowed:
             self._leave_fsdp_group()
         return self

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from . import _native
+from ._memory import resolved
 from ._record import _devices_used, note
 from ._tensors import (
     _FLOATS,
@@ -19,6 +20,7 @@ from ._tensors import (
     _unfilled,
     code_of,
     is_watched,
+    require_memory,
     require_number,
     require_tensor,
 )
@@ -58,9 +60,9 @@ class Quantized(Composite):
         tensor_scale = _tensor_scale(tensor_scale, values.device)
         shape = _native.quantized_shape(
             format,
-            _described("values", values, values.device),
-            _described("scales", scales, values.device),
-            None if tensor_scale is None else _described("tensor_scale", tensor_scale, values.device),
+            _outline("values", values, values.device),
+            _outline("scales", scales, values.device),
+            None if tensor_scale is None else _outline("tensor_scale", tensor_scale, values.device),
         )
         vars(self).update(
             format=format, values=values, scales=scales, tensor_scale=tensor_scale, shape=torch.Size(shape)
@@ -113,6 +115,7 @@ class Quantized(Composite):
 
     def to(self, device: torch.device | str | int) -> Quantized:
         """The same values and scales on `device`."""
+        require_memory(self=self)
         moved = Quantized._of(self.format, *(part.to(torch.device(device)) for part in self.parts))
         if (handle := self._handle) is None:
             return moved
@@ -154,8 +157,11 @@ def quantize(x: Tensor, format: str, *, tensor_scale: Tensor | float | None = No
     if require_tensor("x", x).dtype not in (torch.bfloat16, torch.float16, torch.float32):
         raise TypeError(f"`x` has type {x.dtype}; expected bf16, f16 or f32")
     given = _tensor_scale(tensor_scale, x.device)
-    _require_memory("x", x, given)
-    held = _described("x", _stack(x), x.device), None if given is None else _described("tensor_scale", given, x.device)
+    _require_ordinary("x", x, given)
+    held = (
+        _described("x", _stack(resolved(x)), x.device),
+        None if given is None else _described("tensor_scale", given, x.device),
+    )
     if x.is_cuda:
         return Quantized._of(format, *_run(_native.Conversion.quantize(format, *held, x.get_device()), x.device))
     values, scales, used = _native.quantize(format, *held)
@@ -173,10 +179,11 @@ def dequantize(quantized: Quantized, dtype: torch.dtype = torch.float32) -> Tens
         raise TypeError(f"`quantized` is a {type(quantized).__name__}; expected a gt.Quantized")
     if dtype not in _FLOATS:
         raise TypeError(f"`dtype` is {dtype!r}; expected torch.bfloat16, float16, float32 or float64")
+    require_memory(quantized=quantized)
     if quantized.requires_grad:
         return _straight_through(quantized._handle, lambda: dequantize(quantized.detach(), dtype))
     values, scales, tensor_scale = quantized.values, quantized.scales, quantized.tensor_scale
-    _require_memory("quantized", values, scales, tensor_scale)
+    _require_ordinary("quantized", values, scales, tensor_scale)
     arguments = (
         quantized.format,
         _described("values", _stack(values), values.device),
@@ -275,8 +282,7 @@ def _dtypes_of(format: str) -> tuple[Sequence[torch.dtype], Sequence[torch.dtype
 def _held_as(name: str, tensor: Tensor, dtypes: Sequence[torch.dtype]) -> Tensor:
     if require_tensor(name, tensor).dtype not in dtypes:
         raise TypeError(f"`{name}` has type {tensor.dtype}; expected {' or '.join(map(str, dtypes))}")
-    if tensor.layout is not torch.strided:
-        raise TypeError(f"`{name}` is sparse; expected an ordinary dense tensor")
+    tensor = resolved(tensor)
     return tensor if tensor.dtype == dtypes[0] else tensor.view(dtypes[0])
 
 
@@ -297,7 +303,7 @@ def _tensor_scale(given: Tensor | float | None, device: torch.device) -> Tensor 
     return torch.full([], require_number("tensor_scale", given), dtype=torch.float32, device=device)
 
 
-def _require_memory(name: str, first: Tensor, *others: Tensor | None) -> None:
+def _require_ordinary(name: str, first: Tensor, *others: Tensor | None) -> None:
     if not (first.is_cpu or first.is_cuda):
         raise ValueError(f"`{name}` is on {first.device}; expected the CPU or a CUDA device")
     if is_watched(first, *others):
@@ -307,6 +313,19 @@ def _require_memory(name: str, first: Tensor, *others: Tensor | None) -> None:
 def _described(name: str, tensor: Tensor, device: torch.device) -> _native._Held:
     """Narrow types go as bytes. The tensor goes too, as `torch.compile` may free a local after its last use."""
     return tensor, *_describe(name, tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor, device)
+
+
+def _outline(name: str, tensor: Tensor, device: torch.device) -> _native._Held:
+    """A description with no address, for a check of shapes and types."""
+    if tensor.device != device:
+        raise ValueError(f"`{name}` is on {tensor.device}; expected {device}, where the first operand is")
+    return (
+        tensor,
+        0,
+        code_of(name, torch.uint8 if tensor.itemsize == 1 else tensor.dtype),
+        tensor.shape,
+        tensor.stride(),
+    )
 
 
 def _tensor_of(data: bytearray, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ._dispatch import define_kernel
 from ._gathered import copy_rows
-from ._tensors import is_watched
+from ._tensors import is_watched, require_tensor
 
 
 class Routing(NamedTuple):
@@ -37,6 +37,7 @@ def combine(y: Tensor, rows: Tensor) -> Tensor:
 
 
 def _route(ids: Tensor, groups: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    require_tensor("topk_ids", ids)
     narrow = torch.int16 if groups < 2**15 else torch.int32  # a radix sort takes one pass for each byte
     keys, choices = ids.reshape(-1).long().clamp(-1, groups).remainder_(groups + 1).to(narrow).sort(stable=True)
     offs = torch.searchsorted(keys, torch.arange(groups, dtype=narrow, device=ids.device), right=True, out_int32=True)
@@ -53,7 +54,7 @@ def _route_fake(ids: Tensor, groups: int) -> tuple[Tensor, ...]:
 
 
 def _gather(source: Tensor, index: Tensor, again: bool) -> Tensor:
-    return copy_rows(source, index)
+    return copy_rows(require_tensor("topk_weights", source), index)  # the one source that is the caller's
 
 
 def _combine(y: Tensor, rows: Tensor) -> Tensor:

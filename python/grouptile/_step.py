@@ -14,7 +14,7 @@ from ._epilogue import FC2, Bound, Epilogue, Value, bound
 from ._gathered import Rows
 from ._launch import Settings, launch
 from ._quantized import Quantized, dequantize, dtype_of
-from ._tensors import calling
+from ._tensors import calling, require_memory
 from ._weights import AnyOperand, transposed
 from ._wgrad import plain, weight_gradient
 
@@ -42,6 +42,8 @@ class Step:
         act = bound(act)
         if prob is not None and "prob" in act.inputs:
             raise ValueError("`prob` is passed and also bound in `act`, which would apply it twice; keep one")
+        require_memory(offs=offs, prob=prob, bias1=bias1, bias2=bias2)
+        require_memory(**act.inputs)
         self._offs, self._bias2, self._prob = offs, bias2, prob
         self._settings = Settings.of(act.epilogue, pairs, deterministic, schedule, precision)
         self._expert = act.epilogue._expert
@@ -54,6 +56,7 @@ class Step:
 
         The first is `Quantized` if `act` gives it a format, and in every precision but nvfp4.
         """
+        require_memory(x=x, w1=w1)
         epilogue = self._expert._keeping_product if keep_product else self._expert
         dtypes = dict.fromkeys(epilogue.outputs) | {epilogue.outputs[0]: self._h_format() or dtype_of(x)}
         with calling(w="w1", **self._ours):
@@ -68,6 +71,7 @@ class Step:
 
     def fc2(self, h: Tensor | Quantized, w2: AnyOperand, dtype: torch.dtype | None = None) -> Tensor:
         """`h @ w2.T + prob * bias2`, in `dtype` if that is given."""
+        require_memory(h=h, w2=w2)
         inputs, wanted = self._fc2_inputs(), {FC2.outputs[0]: dtype}
         with calling(w="w2", x="act(x @ w1.T)"):
             y: Tensor = launch("linear", FC2, {"x": h, "w": w2}, self._offs, inputs, self._settings, "fc2", wanted)[0]
@@ -91,6 +95,9 @@ class Step:
         `"dbias2"`; and `"act.NAME"`, the gradient of an input of `act`. `further` holds the gradients of the further
         outputs of `act`. With `bias2`, its own gradient and its share of `dprob` take one more pass over `dy`.
         """
+        require_memory(dy=dy, w2=w2, product=product)
+        for gradient in further:
+            require_memory(further=gradient)
         backward, acc = self._expert._fused_backward, self._expert.inputs[0]
         labels = ["dc", *(f"act.{name}" for name in self._expert.inputs[1:-2]), "dbias1", "dprob", "h"]
         owners = [
@@ -132,12 +139,15 @@ class Step:
 
     def dx(self, dc: Tensor | Quantized, w1: AnyOperand) -> Tensor:
         """`dc @ w1`."""
+        require_memory(dc=dc, w1=w1)
         return gradients.input_gradient(dc, w1, self._offs, self._settings)
 
     def dw1(self, dc: Tensor | Quantized, x: Tensor | Quantized, transposed: bool = False) -> Tensor:
         """`dc.T @ x` for each group. It is `transposed` for weights whose `n` is contiguous."""
+        require_memory(dc=dc, x=x)
         return weight_gradient(*plain(dc, x), self._offs, transposed, self._settings, "dw1")
 
     def dw2(self, dy: Tensor | Quantized, h: Tensor | Quantized, transposed: bool = False) -> Tensor:
         """`dy.T @ h` for each group."""
+        require_memory(dy=dy, h=h)
         return weight_gradient(*plain(dy, h), self._offs, transposed, self._settings, "dw2")

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from ._memory import address_of, require_storage
+
 # In the order of Rust's `DType`.
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 DTYPES = (*_FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -28,7 +30,17 @@ class Composite:
 def require_tensor(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"`{name}` is a {type(value).__name__}; expected a tensor")
+    if not torch.compiler.is_dynamo_compiling():  # a compiled graph's operators check when they run
+        require_storage(name, value)
     return value
+
+
+def require_memory(**arguments: object) -> None:
+    """`require_tensor` for each tensor in the arguments, before anything views, casts or copies it."""
+    for name, value in arguments.items():
+        for part in value.parts if isinstance(value, Composite) else (value,):
+            if isinstance(part, Tensor):
+                require_tensor(name, part)
 
 
 def require_number(name: str, value: object) -> float:
@@ -58,10 +70,9 @@ def code_of(name: str, dtype: torch.dtype) -> int:
 def _describe(name: str, tensor: Tensor, device: torch.device) -> tuple[int, int, Sequence[int], Sequence[int]]:
     if tensor.device != device:
         raise ValueError(f"`{name}` is on {tensor.device}; expected {device}, where the first operand is")
-    if tensor.layout is not torch.strided or tensor.is_neg():
-        raise TypeError(f"`{name}` is sparse or lazily negated; expected an ordinary dense tensor")
+    address = address_of(name, tensor)
     code = _CODES.get(tensor.dtype)
-    return tensor.data_ptr(), code_of(name, tensor.dtype) if code is None else code, tensor.shape, tensor.stride()
+    return address, code_of(name, tensor.dtype) if code is None else code, tensor.shape, tensor.stride()
 
 
 def is_watched(first: Tensor | Composite, *others: object) -> bool:

@@ -1,125 +1,154 @@
-"""Weights as a low-precision GEMM reads them, made once for each update."""
+"""Quantised copies of weights, kept inside `with gt.cache_weights():`."""
 
 from __future__ import annotations
 
-import sys
 import weakref
-from collections.abc import Callable, Hashable, Sequence
-from functools import cache
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
-from torch._compile import _disable_dynamo
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch import Tensor, UntypedStorage
+from torch.nn import Parameter
 
-from . import _native
-from ._quantized import Quantized, Transposed, blank, quantize
-from ._tensors import _describe, calling, require_tensor
+from ._quantized import Quantized, quantize
+from ._tensors import Composite, calling
 from ._weights import Matrices
-
-# These have the same blocks after a transpose.
-_SYMMETRIC = ("fp8_128x128", "fp8_tensor")
 
 
 class _Entry(NamedTuple):
-    stamp: list[tuple[int, int]]  # each source's version and address
     copy: Quantized
-    watchers: list[object]  # weak references that drop the entry when a source's storage dies
+    kind: Hashable  # its format, and whether it is of the transpose
+    stamp: list[tuple[int, int]]  # each source's version and address
+    sizes: Counter[int]  # the bytes that it was made from, by the id of their storage
+    watchers: list[object]  # weak references that drop the entry when one of those storages dies
 
 
-_entries: dict[Hashable, _Entry] = {}
-_steps_are_replayed = False  # by a CUDA graph, which tells nobody
+class _Cache:
+    """What one block keeps. A weight is known by its memory, as autograd may hand a backward pass an alias of it."""
+
+    def __init__(self) -> None:
+        self.entries: dict[Hashable, _Entry] = {}
+        # For each storage that a forward pass has read, the ids of the parameters that were seen at each offset.
+        self.owners: weakref.WeakKeyDictionary[UntypedStorage, dict[int, set[int]]] = weakref.WeakKeyDictionary()
+
+    def note(self, sources: Sequence[Tensor]) -> None:
+        for source in sources:
+            owners = self.owners.setdefault(source.untyped_storage(), {}).setdefault(
+                int(source.storage_offset()), set()
+            )
+            if isinstance(base := source if source._base is None else source._base, Parameter):
+                owners.add(id(base))
+
+    def knows(self, source: Tensor) -> bool:
+        """False for memory that several parameters take turns in, such as a buffer that they are gathered into."""
+        owners = self.owners.get(source.untyped_storage(), {}).get(int(source.storage_offset()))
+        return owners is not None and len(owners) < 2
+
+    def get(self, sources: Sequence[Tensor], kind: Hashable, make: Callable[[], Quantized]) -> Quantized:
+        stream = torch.cuda.current_stream(sources[0].device).cuda_stream if sources[0].is_cuda else None
+        storages = [source.untyped_storage() for source in sources]
+        views = ((source.storage_offset(), source.shape, source.stride(), source.dtype) for source in sources)
+        key = (kind, stream, *map(id, storages), *views)
+        stamp = [(0 if source.is_inference() else source._version, source.data_ptr()) for source in sources]
+        if (entry := self.entries.get(key)) and entry.stamp == stamp:
+            return entry.copy
+        del entry
+        self.entries.pop(key, None)  # first, so that the new copy can take the old one's memory
+
+        sizes: Counter[int] = Counter()
+        for source, storage in zip(sources, storages):
+            sizes[id(storage)] += source.nbytes
+        self._evict(kind, {id(storage): storage.nbytes() - sizes[id(storage)] for storage in storages})
+        copy = make()
+        watchers: list[object] = [weakref.ref(storage, lambda _: self.entries.pop(key, None)) for storage in storages]
+        self.entries[key] = _Entry(copy, kind, stamp, sizes, watchers)
+        return copy
+
+    def _evict(self, kind: Hashable, room: dict[int, int]) -> None:
+        """Keeps the newest copies of this kind, as far as their sources fit in the `room` that each storage has."""
+        for key, entry in reversed(self.entries.copy().items()):
+            shared = room.keys() & entry.sizes.keys() if entry.kind == kind else set()
+            if any(entry.sizes[storage] > room[storage] for storage in shared):
+                self.entries.pop(key, None)
+            else:
+                room |= {storage: room[storage] - entry.sizes[storage] for storage in shared}
+
+
+_open: list[_Cache] = []  # in all threads
+_current: ContextVar[_Cache | None] = ContextVar("grouptile_weight_cache", default=None)
+
+
+@contextmanager
+def cache_weights() -> Iterator[None]:
+    """Inside this block, a `precision` quantises each weight once. Use it where the weights do not change.
+
+    It covers this thread's calls and their backward passes. The copies go when the outermost block ends.
+    """
+    if _current.get() in _open:
+        yield
+        return
+    cache = _Cache()
+    _current.set(cache)
+    _open.append(cache)
+    try:
+        yield
+    finally:
+        _open.remove(cache)
+        cache.entries.clear()
 
 
 def clear_weight_cache() -> None:
-    """Drops the quantised copies of all weights. Call it after a write that PyTorch does not count, as to `w.data`."""
-    _entries.clear()
+    """Drops the copies that `cache_weights` has kept so far. Call it after changing weights inside the block."""
+    for cache in _open.copy():
+        cache.entries.clear()
 
 
-def as_multiplied(
-    name: str, w: Any, device: torch.device, precision: str | None, rehearses: bool, in_graph: bool
-) -> Quantized | Transposed:
-    """`w` in the format of `precision` unless it has one, and with its blocks along k if that changes no value."""
-    source = w.mT if isinstance(w, Transposed) else w
-    if isinstance(source, Quantized):
-        if source is w or source.format not in _SYMMETRIC or source.ndim != 3:
-            return w  # type: ignore[no-any-return]
-        format, parts = source.format, source.parts
+def cached_weight(
+    name: str, w: Tensor | Matrices | Quantized, format: str, transposed: bool, in_graph: bool = False
+) -> Quantized | None:
+    """The kept copy of `w` or `w.mT`, made now if it is new. `None` means that the caller must quantise afresh.
+
+    `in_graph` says that `w` is an argument of an operator, which a compiled graph may have called.
+    """
+    if not _open:
+        return None
+    sources = w.parts if isinstance(w, Composite) else [w]
+    if not _may_keep(sources, in_graph):
+        return None
+    if torch._C._current_graph_task_id() >= 0:  # a backward pass, which may run on a thread of autograd's
+        caches = _open.copy()
+    elif (own := _current.get()) is not None and own in _open:
+        own.note(sources)
+        caches = [own]
     else:
-        assert precision is not None
-        format = _native.precision_formats(precision)[1]
-        parts = source.parts if isinstance(source, Matrices) else [require_tensor(name, source)]
-        _describe(name, parts[0], device)  # refuses another device, before anything runs there
-
-    def make() -> Quantized:
-        if isinstance(source, Quantized):
-            return Quantized._of(format, *map(_transposed_copy, parts))
-        with calling(x=name):
-            return quantize(w.stacked() if isinstance(w, Matrices) else w if source is w else source.mT, format)
-
-    if rehearses:
-        return blank(parts[0], format, w.shape)
-    _watch_optimizers()
-    is_counted = (
-        not _steps_are_replayed and not _is_sharding() and all(_counts_writes(part, in_graph) for part in parts)
-    )
-    if not is_counted or _is_for_cuda_graph(device):
-        return make()
-    return _cached(parts, (format, w.shape, source is not w or (isinstance(w, Matrices) and w.flipped)), make)
+        return None
+    kind = format, transposed != (isinstance(w, Matrices) and w.flipped)
+    for cache in caches:
+        if all(map(cache.knows, sources)):
+            return cache.get(sources, kind, lambda: quantize_weight(name, w, format, transposed))
+    return None
 
 
-def _transposed_copy(part: Tensor) -> Tensor:
-    return (part.mT if part.ndim else part).clone(memory_format=torch.contiguous_format)
-
-
-def _counts_writes(tensor: Tensor, in_graph: bool) -> bool:
-    """A compiled graph reuses its own buffers, and views its inputs, behind the version counter's back."""
-    return not tensor.is_inference() and (not in_graph or tensor.requires_grad or type(tensor) is torch.nn.Parameter)
-
-
-def _is_sharding() -> bool:
-    """FSDP gathers new values into the same storage under the same version, and its tensors bear no mark."""
-    states = sys.modules.get("torch.distributed._composable_state")
-    return states is not None and any(hasattr(module, "unshard") for module in states._module_state_mapping)
-
-
-def _is_for_cuda_graph(device: torch.device) -> bool:
-    """A replay must quantise the weights of its day. Inductor also warms up in a graph's memory, and audits that."""
-    if device.type != "cuda":
+def _may_keep(sources: Sequence[Tensor], in_graph: bool) -> bool:
+    """A CUDA graph must quantise at each replay, and a compiled graph overwrites its own buffers uncounted."""
+    if in_graph and not all(source.requires_grad or isinstance(source, Parameter) for source in sources):
         return False
-    with torch.cuda.device(device):
-        if torch.cuda.is_current_stream_capturing():
-            return True
-    if not torch._C._is_key_in_tls("tree_manager_containers"):
-        return False
-    container = torch._C._get_obj_in_tls("tree_manager_containers").get(device.index)
-    manager = container and container.tree_manager
-    return manager is not None and bool(manager.stream == torch.cuda.current_stream(device))
+    if not sources[0].is_cuda:
+        return True
+    with torch.cuda.device(sources[0].device):
+        # On another stream, a compiled graph may be warming up in the memory pool of a CUDA graph.
+        is_warm_up = in_graph and torch.cuda.current_stream() != torch.cuda.default_stream()
+        return not (is_warm_up or torch.cuda.is_current_stream_capturing())
 
 
-def _cached(sources: Sequence[Tensor], how: Hashable, make: Callable[[], Quantized]) -> Quantized:
-    first, storages = sources[0], [source.untyped_storage() for source in sources]
-    stream = torch._C._cuda_getCurrentRawStream(first.get_device()) if first.is_cuda else None
-    views = ((source.storage_offset(), source.stride(), source.dtype) for source in sources)
-    key = (how, stream, *map(id, storages), *views)
-    stamp = [(source._version, source.data_ptr()) for source in sources]
-    if (entry := _entries.get(key)) and entry.stamp == stamp:
-        return entry.copy
-    del entry
-    _entries.pop(key, None)  # so that the new copy can take the old one's memory
-    copy = make()
-    _entries[key] = _Entry(stamp, copy, [weakref.ref(each, lambda _: _entries.pop(key, None)) for each in storages])
-    return copy
-
-
-@cache
-def _watch_optimizers() -> None:
-    """Fused optimisers count no writes, and those with master weights copy them back through `.data`."""
-    register_optimizer_step_post_hook(_disable_dynamo(_after_step))
-
-
-def _after_step(*_: object) -> None:
-    global _steps_are_replayed
-    _steps_are_replayed |= torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    clear_weight_cache()
+def quantize_weight(name: str, w: Tensor | Matrices | Quantized, format: str, transposed: bool) -> Quantized:
+    """A new copy of `w` or `w.mT`. A `Quantized` is only transposed, so its blocks must be square."""
+    if isinstance(w, Quantized):
+        parts = (part.mT if part.ndim else part for part in w.parts)
+        return Quantized._of(format, *(part.clone(memory_format=torch.contiguous_format) for part in parts))
+    whole = w.stacked() if isinstance(w, Matrices) else w
+    with calling(x=name):
+        return quantize(whole.mT if transposed else whole, format)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ._quantized import Quantized, Transposed
-from ._tensors import Composite
+from ._tensors import Composite, require_memory, require_tensor
 
 Weight: TypeAlias = Tensor | Sequence[Tensor] | Quantized | Transposed
 
@@ -41,6 +41,7 @@ AnyOperand: TypeAlias = Operand | Quantized | Transposed
 def parts_of(name: str, w: Weight) -> list[Any]:
     """The tensors of a weight, checked: one of three dimensions, which may be quantised, or several of two."""
     if isinstance(w, (Tensor, Quantized, Transposed)):
+        require_memory(**{name: w})
         if w.ndim != 3:
             raise ValueError(f"`{name}` has shape {list(w.shape)}; expected [groups, n, k]")
         return [w]
@@ -51,8 +52,7 @@ def parts_of(name: str, w: Weight) -> list[Any]:
         raise ValueError(f"`{name}` is an empty list; expected a matrix for each group")
     first = parts[0]
     for at, part in enumerate(parts):
-        if not isinstance(part, Tensor):
-            raise TypeError(f"`{name}[{at}]` is a {type(part).__name__}; expected a tensor")
+        require_tensor(f"{name}[{at}]", part)
         if part.ndim != 2 or part.shape != first.shape:
             expected = f"{list(first.shape)}, as `{name}[0]` has" if at else "[n, k]"
             raise ValueError(f"`{name}[{at}]` has shape {list(part.shape)}; expected {expected}")
@@ -68,7 +68,7 @@ def joined(parts: Sequence[Tensor]) -> Operand:
 
 
 def transposed(w: AnyOperand, precision: str | None) -> AnyOperand:
-    """`w.mT`. In low precision no view is made yet, as the cache could not trust one that a compiler had made."""
+    """`w.mT`. In low precision no view is made yet, so that the cache sees the weight itself in a compiled graph."""
     return Transposed(w) if precision is not None and isinstance(w, Tensor) else w.mT
 
 

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from . import _main_grad
 from ._epilogue import LINEAR
 from ._gathered import Rows
 from ._launch import Settings, launch, places_of, run
+from ._memory import is_lazy
 from ._quantized import Quantized, dequantize, dtype_of
 from ._tensors import is_watched
 from ._weights import Matrices, Operand, is_transposed, joined
@@ -47,10 +49,10 @@ def write_gradient(
     target = out if isinstance(out, Matrices) else out.detach()
     if is_transposed(target):
         target, operands = target.mT, {"x": x, "dy": dy}
-    if is_watched(dy, x, offs, out):
+    if is_watched(dy, x, offs, out) or any(map(is_lazy, parts)):
         is_direct = False
     elif isinstance(target, Matrices):
-        is_direct = target.first.is_contiguous() and places_of(target) is not None
+        is_direct = target.first.is_contiguous() and places_of("out", target) is not None
     else:
         is_direct = target.is_contiguous() and target.data_ptr() % 16 == 0
 
@@ -83,52 +85,30 @@ class Destination(NamedTuple):
         first = parts[0]
         if not isinstance(first, Tensor):  # quantised, and so frozen
             return Destination(name, False, False, 1, None, None)
-        destination = Destination(name, first.ndim == 2, is_transposed(first), len(parts), first.dtype, owners)
-        destination._main_grads()
-        return destination
+        _main_grad.check(name, owners or ())
+        return Destination(name, first.ndim == 2, is_transposed(first), len(parts), first.dtype, owners)
 
-    def _main_grads(self) -> dict[int, Tensor]:
-        found = {}
-        for at, owner in enumerate(self.owners or ()):
-            if not owner.requires_grad:
-                continue
-            name = f"`{self.name}[{at}].main_grad`" if self.listed else f"`{self.name}.main_grad`"
-            total = found[at] = getattr(owner, "main_grad", None)
-            if not isinstance(total, Tensor):
-                raise ValueError(f"{name} is missing; with `main_grad=True` it must be a float32 tensor")
-            if total.dtype != torch.float32:
-                raise TypeError(f"{name} has type {total.dtype}; expected torch.float32")
-            if total.shape != owner.shape:
-                raise ValueError(f"{name} has shape {list(total.shape)}; expected {list(owner.shape)}")
-            if total.device != owner.device:
-                raise ValueError(f"{name} is on {total.device}; expected {owner.device}")
-        return found  # type: ignore[return-value]
-
-    def gradients(self, dy: Rows, x: Rows, offs: Tensor, settings: Settings, kernel: str) -> list[Tensor | None]:
-        """`dy.T @ x`, as one gradient for each of the weight's tensors."""
+    def gradients(
+        self, dy: Rows, x: Rows, offs: Tensor, asked: Sequence[bool], settings: Settings, kernel: str
+    ) -> list[Tensor | None]:
+        """`dy.T @ x`, as one gradient for each of the weight's tensors that is `asked` for."""
         if self.owners is None:
             dw = weight_gradient(dy, x, offs, self.transposed, settings, kernel, self.dtype)
             return [*dw.unbind()] if self.listed else [dw]
 
-        totals = self._main_grads()
-        # Where some experts are frozen, or two share a parameter, a kernel cannot simply add to each.
-        if len({id(total) for total in totals.values()}) == self.parts:
-            write_gradient(joined(list(totals.values())), dy, x, offs, True, settings, kernel)
+        chosen = [at for at, needed in enumerate(asked) if needed]
+        if settings.rehearsal is None:
+            buffers = _main_grad.acquire(self.name, self.owners, chosen)
+        else:
+            present = (at for at in chosen if not _main_grad.is_on_demand(self.owners[at]))
+            buffers = {at: _main_grad.Buffer(self.owners[at].main_grad, True) for at in present}
+        totals = [buffer.tensor for buffer in buffers.values()]
+        ways = {(total.dtype, accumulate) for total, accumulate in buffers.values()}
+        # One kernel writes them all, unless some experts are left out, share a parameter, or are written differently.
+        if len(ways) == 1 and len(set(map(id, totals))) == len(set(map(id, self.owners))) == self.parts:
+            write_gradient(joined(totals), dy, x, offs, buffers[0].accumulate, settings, kernel)
         else:
             dw = weight_gradient(dy, x, offs, self.transposed, settings, kernel, torch.float32)
-            for at, total in totals.items() if settings.rehearsal is None else ():
-                total.add_(dw[at])
-
-        # Megatron's hooks fire only for a parameter that gets a gradient, and the flag tells them to ignore it.
-        dummies: list[Tensor | None] = [None] * self.parts
-        unread = None
-        for at in totals if settings.rehearsal is None else ():
-            owner = self.owners[at]
-            if hasattr(owner, "grad_added_to_main_grad"):
-                owner.grad_added_to_main_grad = True
-                if getattr(owner, "zero_out_wgrad", False):
-                    dummies[at] = torch.zeros_like(owner, dtype=self.dtype)
-                else:
-                    unread = torch.empty_like(owner, dtype=self.dtype) if unread is None else unread
-                    dummies[at] = unread.detach()
-        return dummies
+            for at, (total, accumulate) in buffers.items() if settings.rehearsal is None else ():
+                total.add_(dw[at]) if accumulate else total.copy_(dw[at])
+        return _main_grad.dummies(self.owners, chosen if settings.rehearsal is None else (), self.dtype)

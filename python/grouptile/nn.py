@@ -91,7 +91,7 @@ class Experts(torch.nn.Module):
         self.reset_parameters()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         if "_initial" in state:  # version 0.1.0 pickled a plain `ParameterDict`, in the weights' type
             stored, self.act_inputs = self.act_inputs, ActInputs()
             self.act_inputs._initial = vars(self).pop("_initial")

@@ -282,7 +282,7 @@ VALUE_MISTAKES = {
     "`x` has shape []; expected [..., k]": lambda: gt.quantize(X[0, 0], "fp8_tensor"),
     "`x` has shape [64]; expected [..., n, k]": lambda: gt.quantize(X[0], "fp8_128x128"),
     "`x` has shape [4, 63]; expected an even last dimension": lambda: gt.quantize(X[:, 1:], "mxfp4"),
-    "`x` has no memory": lambda: gt.quantize(without_storage(X.clone()), "mxfp4"),
+    "`x` needs 1024 bytes, but its storage has 0": lambda: gt.quantize(without_storage(X.clone()), "mxfp4"),
     "not enough memory": lambda: gt.quantize(X[0].expand(2**56, 64), "mxfp4"),
     "`tensor_scale` is given, but mxfp4 has none": lambda: gt.quantize(X, "mxfp4", tensor_scale=1),
     "`tensor_scale` holds 0.0; expected a finite": lambda: gt.quantize(X, "nvfp4", tensor_scale=0),

@@ -104,7 +104,7 @@ def test_wrong_lists(change, error, words):
 
 @pytest.mark.parametrize(
     ("change", "error"),
-    [(lambda _: None, ValueError), (torch.Tensor.bfloat16, TypeError), (torch.Tensor.flatten, ValueError)],
+    [(lambda _: None, ValueError), (torch.Tensor.double, TypeError), (torch.Tensor.flatten, ValueError)],
 )
 def test_a_wrong_main_grad_is_refused_in_the_forward(change, error):
     layer = experts("cpu", main_grad=True)
