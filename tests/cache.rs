@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant, SystemTime};
 
-use grouptile::Error;
 use grouptile::jit::{self, Cache, Nvrtc, Origin, Removed};
+use grouptile::{Arch, Error};
 use tempfile::{TempDir, tempdir};
 
-const ARCH: &str = "sm_90a";
+const ARCH: Arch = Arch::Sm90;
 const NOBODY: u32 = 65534;
 
 fn source(name: &str) -> String {
@@ -156,8 +156,7 @@ fn bad_text_and_bad_targets_are_errors_and_leave_no_file() {
     let error = |cuda, arch| Cache::at(dir.path()).compile(cuda, arch).unwrap_err();
     assert!(matches!(error("int x = missing;", ARCH), Error::Cuda(log) if log.contains("\"missing\" is undefined")));
     assert!(matches!(error("\0", ARCH), Error::Cuda(_)));
-    assert!(matches!(error("", "compute_90a"), Error::Argument(_)));
-    assert!(matches!(error("", "sm_999"), Error::Unavailable(text) if text.contains("pip install")));
+    assert!(matches!(error("", "sm_999".parse().unwrap()), Error::Unavailable(text) if text.contains("pip install")));
     assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 0);
 }
 

@@ -98,7 +98,7 @@ pub struct Shared {
     #[arg(long, value_name = "NAME=NUMBER", value_parser = setting)]
     pub set: Vec<(String, f64)>,
     /// The GPU architecture to build for, such as sm_80 [default: this GPU's, else sm_90a]
-    #[arg(long, value_parser = arch)]
+    #[arg(long)]
     pub arch: Option<Arch>,
     /// Where to run
     #[arg(long, default_value = "auto")]
@@ -266,8 +266,4 @@ fn renaming(text: &str) -> Result<(String, String)> {
         Some((old, new)) => Ok((old.trim().to_owned(), new.trim().to_owned())),
         None => refuse!(Argument, "expected the name in the file and the name to read it as, such as `h=x`"),
     }
-}
-
-fn arch(text: &str) -> Result<Arch> {
-    if text == "sm_90" { Ok(Arch::Sm90) } else { text.parse() }
 }

@@ -66,8 +66,15 @@ impl Device {
         let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
         let minor = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
         let Some(arch) = Arch::of(major, minor) else {
-            refuse!(Unavailable, "GPU {ordinal} ({name}) is sm_{major}{minor}; grouptile runs on sm_80 to sm_121");
+            refuse!(Unavailable, "GPU {ordinal} ({name}) is sm_{major}{minor}; grouptile needs sm_80 or newer");
         };
+        if let Arch::Other(_) = arch {
+            let has = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as u32;
+            let needs = arch.shared_bytes(1);
+            if has < needs {
+                refuse!(Unavailable, "GPU {ordinal} ({name}) gives a block {has} bytes of shared memory, not {needs}");
+            }
+        }
         // SAFETY: as above.
         let context = unsafe { result::primary_ctx::retain(device) }.map_err(&opening)? as usize;
         Ok(Self { context, name, sms: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u32, arch })

@@ -73,7 +73,7 @@ pub fn kernel(plan: &Plan) -> String {
     let (variant, dock, halves) = (&plan.variant, &plan.dock, plan.formula.inputs[0].axes.halves());
     let common = json!({
         "entry": entry(plan),
-        "arch": variant.arch.word(),
+        "arch": variant.arch.to_string(),
         "hopper": variant.backend == Backend::Hopper,
         "wgrad": variant.form == Form::Wgrad,
         "stored": variant.form == Form::Stored,

@@ -84,7 +84,7 @@ impl Kernels {
         threads: u32,
         shared: u32,
     ) -> Result<Loaded> {
-        let jit::Compiled { key, cubin, .. } = jit::compile(cuda, device.arch.word())?;
+        let jit::Compiled { key, cubin, .. } = jit::compile(cuda, device.arch)?;
         let function = self.functions.get_or_try_init(&key, || device.enter()?.load(&cubin, &name, threads, shared))?;
         Ok(Loaded { function, about: Launched { name, kind, key, reduce: None } })
     }

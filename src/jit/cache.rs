@@ -7,7 +7,7 @@ use super::folder::Folder;
 use super::shelf::Shelf;
 use super::{Compiled, Key, Nvrtc, Origin, key, parse_size, say, variable};
 use crate::common::error::refuse;
-use crate::{Error, Result};
+use crate::{Arch, Error, Result};
 
 const DEFAULT_LIMIT: u64 = 1 << 30;
 
@@ -70,7 +70,7 @@ impl Cache {
     }
 
     /// Reads the kernel from disk, or else compiles and stores it. Keeps nothing in memory.
-    pub fn compile(&self, cuda: &str, arch: &str) -> Result<Compiled> {
+    pub fn compile(&self, cuda: &str, arch: Arch) -> Result<Compiled> {
         let key = key(cuda, arch)?;
         let Ok(folder) = self.folder().inspect_err(warn) else {
             return build(key, cuda, arch, "no cache");
@@ -125,7 +125,7 @@ impl Cache {
     }
 }
 
-fn build(key: Key, cuda: &str, arch: &str, miss: &str) -> Result<Compiled> {
+fn build(key: Key, cuda: &str, arch: Arch, miss: &str) -> Result<Compiled> {
     let start = Instant::now();
     let (cubin, log) = Nvrtc::get()?.compile(cuda, arch)?;
     let compiled = Compiled::new(key, &cubin, &log, Origin::Compiled);

@@ -1,20 +1,15 @@
 //! A kernel's address: a hash of everything that decides its machine code.
 
 use super::nvrtc::{Nvrtc, OPTIONS};
-use crate::Result;
-use crate::common::error::refuse;
+use crate::{Arch, Result};
 
 /// The BLAKE3 hash of a kernel's text, options, target and NVRTC version. It prints as 64 hexadecimal digits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Key(blake3::Hash);
 
 /// The key that [`compile`](super::compile) uses for `cuda` and `arch`.
-pub fn key(cuda: &str, arch: &str) -> Result<Key> {
-    let number = arch.strip_prefix("sm_").map(|rest| rest.strip_suffix(['a', 'f']).unwrap_or(rest));
-    if !number.is_some_and(|number| !number.is_empty() && number.bytes().all(|byte| byte.is_ascii_digit())) {
-        refuse!(Argument, "`{arch}` is not a GPU architecture; write one such as `sm_90a` or `sm_80`");
-    }
-    Ok(Key::new(cuda, OPTIONS, arch, Nvrtc::get()?.version()))
+pub fn key(cuda: &str, arch: Arch) -> Result<Key> {
+    Ok(Key::new(cuda, OPTIONS, &arch.to_string(), Nvrtc::get()?.version()))
 }
 
 impl Key {

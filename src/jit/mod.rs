@@ -24,7 +24,7 @@ pub use ptxas::Resources;
 pub use search::search_also;
 pub use size::parse_size;
 
-use crate::Result;
+use crate::{Arch, Result};
 
 /// A compiled kernel.
 #[derive(Clone)]
@@ -70,8 +70,8 @@ impl std::fmt::Debug for Compiled {
     }
 }
 
-/// Compiles `cuda` for `arch`, such as `sm_90a`, unless this process or [`Cache::from_env`] has the result.
-pub fn compile(cuda: &str, arch: &str) -> Result<Compiled> {
+/// Compiles `cuda` for `arch`, unless this process or [`Cache::from_env`] has the result.
+pub fn compile(cuda: &str, arch: Arch) -> Result<Compiled> {
     static MEMORY: LazyLock<Once<Key, Compiled>> = LazyLock::new(Once::default);
     let mut origin = Origin::Memory;
     let compiled = MEMORY.get_or_try_init(&key(cuda, arch)?, || {

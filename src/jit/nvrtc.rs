@@ -15,7 +15,7 @@ use libloading::Library;
 
 use super::{search, variable};
 use crate::common::error::refuse;
-use crate::{Error, Result};
+use crate::{Arch, Error, Result};
 
 /// Every option but the target. Without `--fmad=false`, a sum's bits would depend on what else the kernel stores.
 pub(super) const OPTIONS: &[&str] = &["-std=c++17", "--fmad=false", "--ptxas-options=-v"];
@@ -158,7 +158,7 @@ impl Nvrtc {
     }
 
     /// The cubin and the log.
-    pub(super) fn compile(&self, cuda: &str, arch: &str) -> Result<(Vec<u8>, String)> {
+    pub(super) fn compile(&self, cuda: &str, arch: Arch) -> Result<(Vec<u8>, String)> {
         let target = format!("--gpu-architecture={arch}");
         let mut attempt = self.attempt(cuda, &[OPTIONS, &[&target, NO_CACHE]].concat())?;
         if attempt.refused(NO_CACHE) {
@@ -253,7 +253,7 @@ mod tests {
         let found = Nvrtc::get().unwrap();
         let mut own = Nvrtc::open(found.path.clone()).unwrap();
         own.api.through_cudarc = false;
-        let cubin = |nvrtc: &Nvrtc| nvrtc.compile("extern \"C\" __global__ void k() {}", "sm_90a").unwrap().0;
+        let cubin = |nvrtc: &Nvrtc| nvrtc.compile("extern \"C\" __global__ void k() {}", Arch::Sm90).unwrap().0;
         assert_eq!(cubin(found), cubin(&own));
         assert!(own.attempt("", &["--no-such"]).unwrap().refused("--no-such"));
     }

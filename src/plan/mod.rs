@@ -117,8 +117,8 @@ impl Plan {
     }
 
     /// The target that the CUDA C is for.
-    pub fn arch(&self) -> &'static str {
-        self.variant.arch.word()
+    pub fn arch(&self) -> Arch {
+        self.variant.arch
     }
 
     /// How the kernel ends its reductions, if it has any.

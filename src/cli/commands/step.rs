@@ -40,7 +40,7 @@ pub fn compile(shared: &Shared, choices: &Step) -> Result<()> {
     let mut seen = HashSet::new();
     kernels.retain(|(_, cuda)| seen.insert(cuda.clone()));
 
-    let arch = trainer.options.arch.word();
+    let arch = trainer.options.arch;
     let compiled = kernels.par_iter().with_max_len(1).map(|(_, cuda)| jit::compile(cuda, arch));
     let compiled = compiled.collect::<Result<Vec<_>>>()?;
     let lines: String = kernels.iter().zip(&compiled).map(|((role, _), kernel)| line(role, kernel)).collect();
