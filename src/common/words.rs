@@ -7,36 +7,25 @@ macro_rules! word_enum {
     }) => {
         $(#[$meta])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        #[derive(strum::Display, strum::EnumString, strum::IntoStaticStr, strum::VariantArray)]
+        #[strum(parse_err_ty = $crate::Error, parse_err_fn = Self::unknown)]
         $vis enum $name {
-            $($(#[$variant_meta])* $variant,)*
+            $($(#[$variant_meta])* #[strum(serialize = $word)] $variant,)*
         }
 
+        #[allow(dead_code, reason = "a private enum may need only some of these")]
         impl $name {
             /// Every variant.
-            pub const ALL: &[Self] = &[$(Self::$variant),*];
+            pub const ALL: &[Self] = <Self as strum::VariantArray>::VARIANTS;
 
             /// How users spell it.
-            pub const fn word(self) -> &'static str {
-                match self {
-                    $(Self::$variant => $word,)*
-                }
+            pub fn word(self) -> &'static str {
+                self.into()
             }
-        }
 
-        impl std::fmt::Display for $name {
-            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                f.pad(self.word())
-            }
-        }
-
-        impl std::str::FromStr for $name {
-            type Err = $crate::Error;
-
-            fn from_str(word: &str) -> $crate::Result<Self> {
-                Self::ALL.iter().copied().find(|variant| variant.word() == word).ok_or_else(|| {
-                    let hint = $crate::common::error::hint(word, [$($word),*]);
-                    $crate::Error::Argument(format!("unknown {} `{word}`; {hint}", $what))
-                })
+            fn unknown(word: &str) -> $crate::Error {
+                let hint = $crate::common::error::hint(word, [$($word),*]);
+                $crate::Error::Argument(format!("unknown {} `{word}`; {hint}", $what))
             }
         }
     };
