@@ -18,54 +18,59 @@ enum class f16 : u16 {};
 #define NOT_A_NUMBER __uint_as_float(0x7fffffff)
 
 constexpr u32 ALL_LANES = ~0u;
-constexpr u32 SUBTILE = 32;  // rows that share a slot, counted from their group's first row
+constexpr u32 SUBTILE = 32;  // rows that share one slot of a reduction, counted from their group's first row
 
 DEVICE constexpr u32 ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
 DEVICE u32 lane_id() { return threadIdx.x % 32; }
 
-DEVICE u32 address(const void* shared) { return u32(__cvta_generic_to_shared(shared)); }
+DEVICE u32 smem_address(const void* shared) { return u32(__cvta_generic_to_shared(shared)); }
 // This tells ptxas that all lanes agree, so the value can stay in a uniform register.
 DEVICE u32 uniform(u32 value, u32 lane = 0) { return __shfl_sync(ALL_LANES, value, lane); }
 
-// The last of `count` numbers for which a test holds that holds up to some point. A warp splits them 32 ways at a time.
-template <class Test> DEVICE u32 last_that_holds(u32 count, Test test) {
+// The last index below `count` that passes `test`, which must hold up to some index and fail after it.
+// A whole warp calls this, and probes 32 indices at a time.
+template <class Test> DEVICE u32 warp_search(u32 count, Test test) {
   u32 last = 0;
-  for (u32 span = count; span > 1;) {
-    span = ceil_div(span, 32);
-    const u32 probe = last + lane_id() * span;
-    last += span * (31 - __clz(__ballot_sync(ALL_LANES, probe < count && test(probe)) | 1));
+  for (u32 stride = count; stride > 1;) {
+    stride = ceil_div(stride, 32);
+    const u32 probe = last + lane_id() * stride;
+    last += stride * (31 - __clz(__ballot_sync(ALL_LANES, probe < count && test(probe)) | 1));
   }
   return last;
 }
 
-// A kernel that is launched to *overlap* may start while the one before it finishes. It touches no global memory until
-// it has awaited that one.
-DEVICE void await_earlier_kernel() {
+// With programmatic dependent launch, a kernel may start while the one before it finishes. It must not touch global
+// memory until this returns.
+DEVICE void griddep_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-DEVICE u32 load_word(u32 from) {
+DEVICE u32 ld_shared(u32 from) {
   u32 word;
   asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(from) : "memory");
   return word;
 }
-DEVICE void load_floats(u32 from, float* four) {
+DEVICE void ld_shared_v4(u32 from, float* four) {
   asm volatile("ld.shared.v4.f32 {%0,%1,%2,%3}, [%4];" : "=f"(four[0]), "=f"(four[1]), "=f"(four[2]), "=f"(four[3]) : "r"(from) : "memory");
 }
-DEVICE void store_word(u32 to, u32 word) { asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(word) : "memory"); }
-DEVICE void store_floats(u32 to, const float (&four)[4]) {
+DEVICE void st_shared(u32 to, u32 word) { asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(word) : "memory"); }
+DEVICE void st_shared_v4(u32 to, const float (&four)[4]) {
   asm volatile("st.shared.v4.f32 [%0], {%1,%2,%3,%4};" ::"r"(to), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]) : "memory");
 }
-// Each lane names one row of one of four 8 x 8 matrices.
-DEVICE void load_matrices(u32 from, u32 (&words)[4]) {
+// Each lane gives the address of one row of one of four 8 x 8 matrices.
+DEVICE void ldmatrix(u32 from, u32 (&words)[4]) {
   asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(from) : "memory");
 }
+DEVICE void ldmatrix_trans(u32 from, u32 (&words)[4]) {
+  asm volatile("ldmatrix.sync.aligned.x4.trans.m8n8.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(from) : "memory");
+}
 
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int PENDING> DEVICE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> DEVICE void cp_async_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
 // Two floats as one word of 16-bit floats, rounded to nearest even, and back.
 template <class T> DEVICE u32 pack(float low, float high);
@@ -85,6 +90,11 @@ template <> DEVICE float unpack<f16>(u32 word, int which) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(u16(word >> 16 * which)));
   return value;
+}
+
+DEVICE float rcp_approx(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 // Unlike fminf and fmaxf, these pass NaN on.

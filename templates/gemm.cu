@@ -1,49 +1,32 @@
-// ---- What the GEMMs of both back ends share ----
+// ---- What the GEMMs of all back ends share ----
+//
+// A and B are swapped: the MMA computes the transposed product, so the output's columns lie on its M axis and the rows on
+// its N axis. M is fixed by the instruction but N is free, so a tile is only as tall as its group needs.
+//
+//   A                the weights, or a weight gradient's `x`
+//   B                the rows of `x`, or a weight gradient's `dy`
+//   warpgroup tile   128 columns of the product, as two halves of 64, by the tile's rows
+//   k-tile, stage    BLOCK_K of both operands, and the buffer in shared memory that holds it
+//   k-step           the part of a k-tile that one MMA instruction takes
+//   line             a run of an operand along its contiguous axis
 
-constexpr u32 PANELS = {{panels}};    // of 128 product columns in a block's tile, each for one warpgroup
-constexpr u32 STEP = {{step}};        // tile heights are its multiples
-constexpr u32 DEPTH = {{depth}};      // of one stage, along the products
-constexpr u32 PANEL_BYTES = {{panel_bytes}}, BLOCK_COLS = PANELS * TILE_COLS;
-constexpr bool PANELS_TRANSPOSED = {{panels_transposed}};  // their columns are contiguous, not their depth
-constexpr bool ROWS_TRANSPOSED = {{rows_transposed}};
-constexpr bool WIDENS_PANELS = {{widens_panels}}, WIDENS_ROWS = {{widens_rows}};  // threads fill them in, from narrower codes
-constexpr u32 TABLE_BYTES = {{table_bytes}};  // of float32 scales, at a stage's end
+constexpr u32 WG_TILES = {{panels}};  // in a block's tile
+constexpr u32 HEIGHT_STEP = {{step}};  // tile heights are its multiples
+constexpr u32 BLOCK_K = {{depth}};
+constexpr u32 BLOCK_COLS = WG_TILES * WG_TILE_COLS;
+constexpr u32 A_BYTES = {{panel_bytes}};  // of one warpgroup tile in one stage
+constexpr u32 SCALE_BYTES = {{table_bytes}};  // of the table of float32 scales at a stage's end
+constexpr bool A_MN_MAJOR = {{panels_transposed}}, B_MN_MAJOR = {{rows_transposed}};  // otherwise K is the contiguous axis
+constexpr bool DEQUANTIZES_A = {{widens_panels}}, DEQUANTIZES_B = {{widens_rows}};  // threads write it into the stages as bf16
 constexpr bool TRACED = {{traced}};
 
-using Accumulators = float[2][MAX_ROWS / 2];
+// Which of the block's warpgroup tiles is this thread's.
+DEVICE u32 own_wg_index() { return threadIdx.x / 128 % WG_TILES; }
 
-// Registers cannot be indexed, so a rolled loop picks its fragment with a jump.
-template <u32 INDEX>
-DEVICE void copy_fragment(Fragment& to, const Accumulators& acc) {
-#pragma unroll
-  for (int i = 0; i < 16; ++i) {
-    if constexpr (UNROLLED) to[i / 8][i % 8] = acc[i / 8][8 * INDEX + i % 8];
-    else asm volatile("mov.f32 %0, %1;" : "=f"(to[i / 8][i % 8]) : "f"(acc[i / 8][8 * INDEX + i % 8]));
-  }
-}
+{{#if (eq narrow true)}}
+{{> operands}}
 
-// WOVEN weights leave the two halves of a column in neighbouring lanes. Each lane trades for both halves of its own.
-DEVICE void unweave(Fragment& fragment) {
-  u32 lane = lane_id(), even = (lane & 12) * 2 + lane % 4;
-  bool odd = lane & 4, upper = lane & 16;
-  Fragment halves;
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const float* from = fragment[i / 2 % 2] + (i & 5);
-    float a = __shfl_sync(ALL_LANES, odd ? from[2] : from[0], even + 4 * upper);
-    float b = __shfl_sync(ALL_LANES, odd ? from[0] : from[2], even + 4 * !upper);
-    halves[0][i] = upper ? b : a, halves[1][i] = upper ? a : b;
-  }
-#pragma unroll
-  for (int i = 0; i < 16; ++i) fragment[i / 8][i % 8] = halves[i / 8][i % 8];
-}
+{{/if}}
+{{> tile_scheduler}}
 
-DEVICE void pick_fragment(Fragment& to, const Accumulators& acc, u32 index) {
-  switch (index) {
-{{#each fragments}}
-    case {{this}}: copy_fragment<{{this}}>(to, acc); break;
-{{/each}}
-    default: copy_fragment<0>(to, acc);
-  }
-  if constexpr (WOVEN) unweave(to);
-}
+{{> timeline}}

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from . import _import_hooks, _native, nn
+from . import _native, _transformers_hook, nn
 from ._epilogue import Bound, Epilogue
 from ._expert import expert_mlp
 from ._functional import apply, grouped_linear, grouped_wgrad, offsets
@@ -29,7 +29,7 @@ gelu_tanh = Epilogue.built_in("gelu_tanh")
 silu = Epilogue.built_in("silu")
 relu = Epilogue.built_in("relu")
 
-_import_hooks.install()
+_transformers_hook.install()
 
 __all__ = [
     "Bound",

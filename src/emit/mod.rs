@@ -35,9 +35,9 @@ macro_rules! templates {
 /// A back end is a set of partials under the same names.
 fn registry(backend: &[(&str, &str)]) -> Handlebars<'static> {
     let shared = templates! {
-        "": kernel repack sum_slots base arithmetic convert problem find gemm walk timeline;
-        "epilogue/": fragment math stream reduce program parcel tray;
-        "narrow/": formats encode quantize dequantize operands promote spread widen;
+        "": base common problem gemm tile_scheduler timeline register_accumulators find_tile convert repack sum_slots;
+        "epilogue/": fragment math aux_tensor reduce quantized_store epilogue epilogue_loop;
+        "quantized/": formats encode quantize dequantize operands promote expand dequantizers;
     };
     let mut registry = Handlebars::new();
     registry.set_strict_mode(true);
@@ -50,12 +50,18 @@ fn registry(backend: &[(&str, &str)]) -> Handlebars<'static> {
 
 static HOPPER: LazyLock<Handlebars> = LazyLock::new(|| {
     registry(&templates! {
-        "hopper/": ptx dock ring loader gather wideners mma roles stored;
-        "hopper/": accumulators mainloop promoting upright unpacking;
+        "hopper/": kernel ptx arithmetic encode_pair store_transposed epilogue_pipeline stored pipeline loader roles;
+        "hopper/mainloop/": interface mainloop_base register_mainloop wgmma_cases wgmma_16bit fp8;
+        "hopper/mainloop/": mainloop_16bit mainloop_gathering mainloop_dequantizing mainloop_mixed_input;
+        "hopper/mainloop/": mainloop_scaled_fp8 mainloop_blockwise_fp8;
     })
 });
-static PORTABLE: LazyLock<Handlebars> =
-    LazyLock::new(|| registry(&templates! { "portable/": ptx dock loader mma mainloop widening roles stored; }));
+static PORTABLE: LazyLock<Handlebars> = LazyLock::new(|| {
+    registry(&templates! {
+        "portable/": kernel ptx arithmetic encode_pair store_transposed epilogue_pipeline stored loader mma roles;
+        "portable/mainloop/": mainloop_16bit mainloop_dequantizing;
+    })
+});
 
 fn render(backend: Backend, template: &str, parts: impl IntoIterator<Item = Value>) -> String {
     let holes: serde_json::Map<_, _> =

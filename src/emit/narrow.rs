@@ -1,4 +1,4 @@
-//! Fills the holes of `templates/narrow/`: the formats, and the kernels that convert to and from them.
+//! Fills the holes of `templates/quantized/`: the formats, and the kernels that convert to and from them.
 
 use serde_json::{Value, json};
 

@@ -1,4 +1,4 @@
-//! Fills `templates/epilogue/program.cu`: the user's arithmetic, sorted into the loops where it belongs.
+//! Fills `templates/epilogue/epilogue.cu`: the user's arithmetic, sorted into the loops where it belongs.
 
 use std::collections::HashMap;
 
@@ -37,8 +37,8 @@ pub fn holes(plan: &Plan) -> serde_json::Value {
         in_loop: HashMap::new(),
     };
     let by_tile = writer.hoist(Level::Tile, &hoisted.by_tile, "");
-    let by_col = writer.hoist(Level::Col, &hoisted.by_col, "[site.tile_col(i)]");
-    let by_row = writer.hoist(Level::Row, &hoisted.by_row, "[site.tile_row(i)]");
+    let by_col = writer.hoist(Level::Col, &hoisted.by_col, "[coord.tile_col(i)]");
+    let by_row = writer.hoist(Level::Row, &hoisted.by_row, "[coord.tile_row(i)]");
     let (by_element, partials) = writer.element_loop(&mut names);
 
     let Writer { inputs, outputs, .. } = &writer;
@@ -141,7 +141,7 @@ impl Writer<'_> {
             _ if axes.along == Along::None => String::new(),
             _ => format!(", {along}, 0"),
         };
-        format!("load<{dtype}>(arguments.{name}_vector{place})")
+        format!("load<{dtype}>(arguments.{name}_broadcast{place})")
     }
 
     /// The loop's statements, and the partial results that it adds to.
@@ -165,7 +165,7 @@ impl Writer<'_> {
                 // A sum takes a product's factors, for one fused multiply-add.
                 let fuses = total.reduction == Reduction::Sum && graph.axes(value).is_element();
                 let factors = graph.applied::<2>(Op::Mul, value).filter(|_| fuses).map_or(vec![value], Vec::from);
-                statements.push((format!("{name}_partial.add(site, i, "), factors, ");"));
+                statements.push((format!("{name}_partial.add(coord, i, "), factors, ");"));
                 let kind = partial_type(total, output.values.len(), half);
                 partials
                     .push(json!({ "name": name, "output": stem, "kind": kind, "over_rows": total.onto != Onto::Row }));
@@ -183,8 +183,8 @@ impl Writer<'_> {
 
 fn partial_type(&Total { reduction, onto, by_group, .. }: &Total, halves: usize, half: usize) -> String {
     match onto {
-        Onto::Row => format!("OntoRow<{reduction:?}>"),
-        Onto::Col => format!("OntoCol<{reduction:?}, {by_group}, {halves}, {half}>"),
-        Onto::Whole => format!("OntoWhole<{reduction:?}, {by_group}>"),
+        Onto::Row => format!("RowReduction<{reduction:?}>"),
+        Onto::Col => format!("ColReduction<{reduction:?}, {by_group}, {halves}, {half}>"),
+        Onto::Whole => format!("ScalarReduction<{reduction:?}, {by_group}>"),
     }
 }

@@ -52,13 +52,14 @@ fn cases(plan: &Plan, step: u32) -> Value {
     let heights = (step..=max_rows).step_by(step as usize);
     let counts = if plan.variant.has_transposed_rows() { 1..=4 } else { 4..=4 };
     let narrow = heights.clone().filter(|_| plan.tile_cols() == PANEL);
-    let narrow = narrow
-        .map(|height| ("NARROW_SLICE", height.next_multiple_of(NARROW_STEP.next_multiple_of(step)).min(max_rows)));
-    let shapes = heights.map(|height| ("SLICE", height)).chain(narrow);
+    let narrow =
+        narrow.map(|height| ("LOW_HALF", height.next_multiple_of(NARROW_STEP.next_multiple_of(step)).min(max_rows)));
+    let shapes = heights.map(|height| ("BOTH_HALVES", height)).chain(narrow);
     let targets: Vec<_> =
         shapes.flat_map(|(slice, height)| counts.clone().map(move |count| (slice, height, count))).collect();
     let label = |&(slice, height, count): &_| format!("{slice}_{height}_X{count}");
-    let cases = BTreeSet::from_iter(&targets).into_iter().map(|case @ &(slice, height, count)| {
+    let cases = BTreeSet::from_iter(targets.iter().map(|case| (case.0 == "BOTH_HALVES", case)));
+    let cases = cases.into_iter().map(|(_, case @ &(slice, height, count))| {
         json!({ "label": label(case), "slices": vec![format!("{slice}({height})"); count].join(" ") })
     });
     json!({

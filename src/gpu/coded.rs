@@ -63,7 +63,7 @@ pub fn in_workspace(
     layout.try_map("", &mut |_, part| Ok(part.with_data(workspace.take(part.span().next_multiple_of(ALIGNMENT)))))
 }
 
-/// The matrices that a weight gradient's quantised operand has: see `templates/narrow/operands.cu`.
+/// The matrices that a weight gradient's quantised operand has: see `templates/quantized/operands.cu`.
 pub fn grouped_matrices(rows: usize, groups: usize) -> usize {
     rows / QUANTIZE_SIDE + groups
 }

@@ -1,4 +1,4 @@
-//! The order of the tiles. `templates/walk.cu` finds each tile by arithmetic; this file sorts a list of them, so that
+//! The order of the tiles. `templates/tile_scheduler.cu` finds each tile by arithmetic; this file sorts a list of them, so that
 //! each is a check on the other.
 
 use std::ops::Range;

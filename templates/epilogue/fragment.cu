@@ -1,35 +1,34 @@
-// ---- Fragments ----
+// ---- Fragments: what the epilogue takes from a mainloop ----
 //
-// The weights lie on the MMA's M axis and the rows on its N axis. A warpgroup holds a *fragment* of 16 rows by 128
-// columns of the product, as two *units* of 16 x 64, or as one unit of pairs. Of each unit a thread holds 8
-// elements, numbered `i`: 4 rows by 2 columns.
+// A warpgroup holds a *fragment* of 16 rows by 128 columns of the product. That is two *epilogue tiles* of 16 x 64, or one
+// of pairs. Of each epilogue tile a thread holds 8 elements, numbered `i`: 4 rows by 2 columns.
 
-constexpr u32 FRAGMENT_ROWS = 16, UNIT_COLS = 64, UNITS = 2 / PRODUCT_HALVES, TILE_COLS = UNITS * UNIT_COLS;
+constexpr u32 FRAGMENT_ROWS = 16, EPI_TILE_COLS = 64, EPI_TILES = 2 / PRODUCT_HALVES, WG_TILE_COLS = EPI_TILES * EPI_TILE_COLS;
 using Fragment = float[2][8];
 
-// One thread's view of one unit.
-struct Site {
+// Where one thread's elements of one epilogue tile lie.
+struct ThreadCoord {
   const Problem& p;
   const Tile& tile;
-  u32 warp, top, unit;  // `top` counts rows from the tile's first
+  u32 warp, top, epi_tile;  // `top` counts rows from the tile's first
 
-  // The thread's two columns lie in these runs of 8.
-  DEVICE u32 octet(u32 which) const { return WOVEN ? warp + 4 * which : 2 * warp + which; }
-  DEVICE u32 unit_col(int i) const { return octet(i / 2 % 2) * 8 + lane_id() / 4; }
-  DEVICE u32 unit_row(int i) const { return i / 4 * 8 + lane_id() % 4 * 2 + i % 2; }
-  DEVICE u32 tile_col(int i) const { return unit * UNIT_COLS + unit_col(i); }
-  DEVICE u32 tile_row(int i) const { return top + unit_row(i); }
-  // Past the edges lies anything at all, NaN included.
+  // Which run of 8 columns holds the thread's first or second column.
+  DEVICE u32 col_octet(u32 which) const { return INTERLEAVED_N_MAJOR ? warp + 4 * which : 2 * warp + which; }
+  DEVICE u32 epi_col(int i) const { return col_octet(i / 2 % 2) * 8 + lane_id() / 4; }
+  DEVICE u32 epi_row(int i) const { return i / 4 * 8 + lane_id() % 4 * 2 + i % 2; }
+  DEVICE u32 tile_col(int i) const { return epi_tile * EPI_TILE_COLS + epi_col(i); }
+  DEVICE u32 tile_row(int i) const { return top + epi_row(i); }
+  // An element past the tile's edge may hold anything, NaN included.
   DEVICE bool has_col(int i) const { return i32(tile_col(i)) < i32(p.cols - tile.col); }
   DEVICE bool has_row(int i) const { return tile_row(i) < tile.rows; }
 };
 
-// An input that is small enough to be read where it lies. Without `data` it is `number`.
-struct Vector { const void* data; u64 along, across; float number; };
+// An input that is broadcast along rows or columns, and is read straight from global memory. Without `data` it is `number`.
+struct Broadcast { const void* data; u64 along, across; float number; };
 
-template <class T> DEVICE float load(const Vector& vector, u32 along, u32 across) {
-  const T* at = static_cast<const T*>(vector.data) + (times(along, vector.along) + times(across, vector.across));
+template <class T> DEVICE float load(const Broadcast& input, u32 along, u32 across) {
+  const T* at = static_cast<const T*>(input.data) + (mul_wide(along, input.along) + mul_wide(across, input.across));
   if constexpr (__is_enum(T)) return unpack<T>(__ldg(reinterpret_cast<const u16*>(at)), 0);
   else return __ldg(at);
 }
-template <class T> DEVICE float load(const Vector& vector) { return vector.data ? load<T>(vector, 0, 0) : vector.number; }
+template <class T> DEVICE float load(const Broadcast& input) { return input.data ? load<T>(input, 0, 0) : input.number; }

@@ -1,7 +1,7 @@
 // ---- Functions of the language that CUDA lacks, or has only with a branch ----
 //
-// A scheduler has just one warp in its epilogue, so it is kept busy only while that warp's elements interleave. They
-// cannot across a branch, however rarely it is taken.
+// Each warp scheduler has just one warp in the epilogue, so latency is hidden only by interleaving that warp's elements.
+// The compiler cannot interleave them across a branch, however rarely it is taken.
 
 DEVICE float where(bool condition, float a, float b) { return condition ? a : b; }
 DEVICE float relu(float x) { return maximum(x, 0.0f); }
@@ -9,38 +9,38 @@ DEVICE float relu(float x) { return maximum(x, 0.0f); }
 DEVICE float sigmoid(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x * -1.44269504f));
-  return rough_reciprocal(1.0f + y);
+  return rcp_approx(1.0f + y);
 }
 
-// One step of Newton's method, which leaves zeros and infinities as they were.
+// An approximate quotient, refined by one step of Newton's method. Zeros and infinities skip that step.
 DEVICE float divide(float a, float b) {
   const float scale = fabsf(b) < 0x1p-64f ? 0x1p32f : fabsf(b) > 0x1p64f ? 0x1p-32f : 1.0f;
   a *= scale, b *= scale;
-  const float reciprocal = rough_reciprocal(b), rough = a * reciprocal, fine = fmaf(fmaf(-b, rough, a), reciprocal, rough);
-  return where(fabsf(fine) > 0.0f, fine, rough);
+  const float reciprocal = rcp_approx(b), estimate = a * reciprocal, refined = fmaf(fmaf(-b, estimate, a), reciprocal, estimate);
+  return where(fabsf(refined) > 0.0f, refined, estimate);
 }
 
-// Near 0, where the hardware's logarithm has few digits, it is 2 atanh(t / 2).
+// Near 0 the hardware's logarithm has few correct digits, so there it is the series of 2 atanh(t / 2).
 DEVICE float log_of_one_plus(float x) {
-  const float t = x * rough_reciprocal(fmaf(x, 0.5f, 1.0f)), t2 = t * t;
+  const float t = x * rcp_approx(fmaf(x, 0.5f, 1.0f)), t2 = t * t;
   const float series = fmaf(fmaf(fmaf(5.47115225e-4f, t2, 2.18763645e-3f), t2, 1.25067281e-2f), t2, 8.33330229e-2f);
   float bits;
   asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(bits) : "f"(1.0f + x));
   return where(fabsf(x - 0.25f) < 0.75f, fmaf(series * t2, t, t), bits * 0.693147182f);
 }
 
-DEVICE float less_pis(float x, float count) {
+DEVICE float minus_multiple_of_pi(float x, float count) {
   return fmaf(count, 3.55271368e-15f, fmaf(count, 8.74227766e-8f, fmaf(count, -3.14159274f, x)));
 }
 
 // sin(x + phase * pi) for x >= 0, with `sign`'s top bit flipping the result's. Adding ROUNDER rounds to a whole number.
-DEVICE float wave(float x, float phase, u32 sign) {
+DEVICE float shifted_sine(float x, float phase, u32 sign) {
   constexpr float ROUNDER = 0x1.8p23f;
-  x = less_pis(x, 2.0f * rintf(x * 0.159154937f));
-  x = minimum(maximum(x, -0x1p15f), 0x1p15f);  // only if no digit of the angle is left
-  const float halves = fmaf(x, 0.318309873f, phase) + ROUNDER, r = less_pis(x, halves - ROUNDER - phase), r2 = r * r;
+  x = minus_multiple_of_pi(x, 2.0f * rintf(x * 0.159154937f));
+  x = minimum(maximum(x, -0x1p15f), 0x1p15f);  // matters only where x was too large to have a meaningful angle
+  const float halves = fmaf(x, 0.318309873f, phase) + ROUNDER, r = minus_multiple_of_pi(x, halves - ROUNDER - phase), r2 = r * r;
   const float series = fmaf(fmaf(fmaf(2.60547517e-6f, r2, -1.98094727e-4f), r2, 8.33306462e-3f), r2, -0.166666597f);
   return __uint_as_float(__float_as_uint(fmaf(series * r2, r, r)) ^ __float_as_uint(halves) << 31 ^ sign & 1u << 31);
 }
-DEVICE float sine(float x) { return wave(fabsf(x), 0.0f, __float_as_uint(x)); }
-DEVICE float cosine(float x) { return wave(fabsf(x), 0.5f, 0); }
+DEVICE float sine(float x) { return shifted_sine(fabsf(x), 0.0f, __float_as_uint(x)); }
+DEVICE float cosine(float x) { return shifted_sine(fabsf(x), 0.5f, 0); }

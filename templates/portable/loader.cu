@@ -1,17 +1,23 @@
 // ---- The loader: what one stage holds ----
 //
-// First the panels, for the M axis, and then the tile's rows, for the N axis. An operand is either `depth`-contiguous, as
-// lines of 128 bytes, or *transposed*: in atoms of 64 columns by DEPTH lines. The block copies a *box* of lines at a
-// time, a *chunk* of 16 bytes a thread.
+// First comes A, for each warpgroup tile, and then B. A K-major operand lies as lines of 128 bytes. An MN-major one lies in
+// swizzle *atoms* of BLOCK_K lines by 64 columns. In one *pass* the block copies PASS_LINES lines, a chunk a thread.
 
 constexpr u32 STAGES = {{stages}};
-constexpr u32 BOX_LINES = 16 * PANELS, ATOM_BYTES = 64 * DEPTH * 2;
+constexpr u32 PASS_LINES = 16 * WG_TILES, ATOM_BYTES = 64 * BLOCK_K * 2;
 
-DEVICE constexpr u32 lines_of(u32 height) { return ROWS_TRANSPOSED ? ceil_div(height, 64) * DEPTH : height; }
-constexpr u32 STAGE_BYTES = PANELS * PANEL_BYTES + lines_of(MAX_ROWS) * 128 + TABLE_BYTES;
+DEVICE constexpr u32 lines_of(u32 height) { return B_MN_MAJOR ? ceil_div(height, 64) * BLOCK_K : height; }
+constexpr u32 STAGE_BYTES = WG_TILES * A_BYTES + lines_of(MAX_ROWS) * 128 + SCALE_BYTES;
+
+struct PipelineBuffers {
+  union {
+    char pipeline[STAGES * STAGE_BYTES];
+    EpilogueStages epilogue_stages[WG_TILES];  // once the mainloop is done
+  };
+};
 
 struct Operands {
-  TensorMap panels, rows;
+  TensorMap a, b;
 {{#if (eq narrow true)}}
   Quantized quantized[2];
 {{/if}}
@@ -20,111 +26,111 @@ struct Operands {
 DEVICE u32 own_line() { return threadIdx.x / 8; }
 DEVICE u32 own_chunk() { return threadIdx.x % 8; }
 
-// A FRAYED chunk may reach past the end of its line, which makes its copy much dearer.
-enum Chunks { WHOLE, FRAYED };
+// An EDGE chunk may reach past the end of its line, which makes its copy much slower.
+enum Chunks { WHOLE, EDGE };
 
 // One thread's place in an operand.
-template <bool TRANSPOSED>
-struct Feed {
-  const char* from;  // its chunk of the next stage's first box
+template <bool MN_MAJOR>
+struct GlobalIterator {
+  const char* from;  // its chunk in the next stage's first pass
   u32 pitch;         // of the lines, in chunks: with 32 bits, an address is one instruction
-  i32 room;          // from there to the operand's edge, along M or N. What lies beyond is left as it was.
+  i32 room;          // elements from there to the operand's edge, along M or N. Nothing is copied beyond that.
 
-  Feed() = default;
-  DEVICE Feed(const TensorMap& map, u64 offset, u32 line, u32 element, i32 room)
+  GlobalIterator() = default;
+  DEVICE GlobalIterator(const TensorMap& map, u64 offset, u32 line, u32 element, i32 room)
       : from(map.data + offset + line * map.line + element * 2ull), pitch(map.line / 16), room(room) {}
 
-  // Copies the chunk that lies `offset` bytes and `lines` lines further on, which is `across` further along M or N.
-  // What lies beyond the depth that is `left` reads as zero.
-  DEVICE void copy(Chunks chunks, u32 to, u64 offset, u32 lines, i32 across, i32 left) const {
+  // Copies the chunk that lies `offset` bytes and `lines` lines further on, which is `across` elements further along M or N.
+  // What lies beyond `k_left` along K reads as zero.
+  DEVICE void copy(Chunks chunks, u32 to, u64 offset, u32 lines, i32 across, i32 k_left) const {
     const char* chunk = from + offset + u64(pitch) * (16 * lines);
-    const bool is_past = i32(lines) >= left - i32(own_line());
-    if (chunks == WHOLE) return copy_async_if(across < room, to, chunk, WGRAD && is_past);
-    const i32 elements = !TRANSPOSED ? left - 8 * i32(own_chunk()) : is_past ? 0 : room - across;
-    if (across < room) copy_async(to, chunk, 2 * min(max(elements, 0), 8));
+    const bool is_past = i32(lines) >= k_left - i32(own_line());
+    if (chunks == WHOLE) return cp_async_if(across < room, to, chunk, WGRAD && is_past);
+    const i32 elements = !MN_MAJOR ? k_left - 8 * i32(own_chunk()) : is_past ? 0 : room - across;
+    if (across < room) cp_async(to, chunk, 2 * min(max(elements, 0), 8));
   }
 
-  // A spent feed copies nothing. As the pitch changes too, ptxas does not keep its multiples in registers.
-  DEVICE void advance(u32 depth, bool is_spent) {
-    from = opaque(from + (TRANSPOSED ? u64(pitch) * 16 * depth : 2ull * depth));
-    if (is_spent) pitch = room = 0;
+  // Once it is done, an iterator copies nothing. Clearing the pitch too stops ptxas from keeping its multiples in registers.
+  DEVICE void advance(u32 k, bool is_done) {
+    from = opaque(from + (MN_MAJOR ? u64(pitch) * 16 * k : 2ull * k));
+    if (is_done) pitch = room = 0;
   }
 };
 
-// A panel of pairs is 64 first halves, then the 64 second halves, so that one thread ends up with both. Only when the
-// weights are WOVEN can a copy not pull them apart.
+// With pairs, a warpgroup tile is 64 first halves and then the 64 second halves, so that one thread ends up with both.
+// Only interleaved N-major weights stay mixed, as a 16-byte copy cannot pull them apart.
 struct Loader {
   static constexpr bool PAIRED = PRODUCT_HALVES == 2, INTERLEAVED = PAIRED && INTERLEAVE != 0;
-  static constexpr u32 PANEL_BOXES = PANELS * 128 / BOX_LINES;
+  static constexpr u32 A_PASSES = WG_TILES * 128 / PASS_LINES;
   const Operands& maps;
-  Feed<PANELS_TRANSPOSED> panels;
-  Feed<WGRAD> rows;
-  u32 own;   // the thread's chunk of the ring's first box
-  i32 left;  // of the depth, from the next stage on
+  GlobalIterator<A_MN_MAJOR> a;
+  GlobalIterator<WGRAD> b;
+  u32 own;   // the address of the thread's chunk in the first pass of the first stage
+  i32 k_left;  // from the next stage on
 
-  static DEVICE u32 place_of(u32 col, u32 half) { return INTERLEAVED ? position(0, col, half) : col; }
-  static DEVICE constexpr u32 boxes(u32 height) { return PANEL_BOXES + ceil_div(lines_of(height), BOX_LINES); }
+  static DEVICE u32 col_index(u32 col, u32 half) { return INTERLEAVED ? position(0, col, half) : col; }
+  static DEVICE constexpr u32 passes(u32 height) { return A_PASSES + ceil_div(lines_of(height), PASS_LINES); }
 
-  // It loads the job's depth from `begin` to `end`.
-  DEVICE Loader(const Operands& operands, const Problem& p, const Job& job, u32 ring, u32 begin, u32 end)
-      : maps(operands), own(opaque(ring + swizzled(own_line(), own_chunk()))), left(end) {
-    const Tile& tile = job.tile;
+  // Loads K from `begin` to `end`.
+  DEVICE Loader(const Operands& operands, const Problem& p, const WorkTileInfo& work, u32 pipeline, u32 begin, u32 end)
+      : maps(operands), own(opaque(pipeline + swizzled(own_line(), own_chunk()))), k_left(end) {
+    const Tile& tile = work.tile;
     const u32 line = own_line(), element = 8 * own_chunk();
-    const u64 matrix = WGRAD ? job.start * maps.panels.line : p.place(tile.group) * maps.panels.group;
-    const u32 first = WOVEN ? 2 * tile.col + element : place_of(tile.col + element, 0);
-    if constexpr (PANELS_TRANSPOSED) panels = {maps.panels, matrix, line, first, i32(maps.panels.width - first)};
-    else panels = {maps.panels, matrix, place_of(tile.col + line, 0), element, i32(p.cols - tile.col - line)};
-    if constexpr (WGRAD) rows = {maps.rows, 0, job.start + line, tile.row + element, i32(tile.rows - element)};
-    else rows = {maps.rows, 0, tile.row + line, element, i32(tile.rows - line)};
+    const u64 matrix = WGRAD ? work.start * maps.a.line : p.group_index(tile.group) * maps.a.group;
+    const u32 first = INTERLEAVED_N_MAJOR ? 2 * tile.col + element : col_index(tile.col + element, 0);
+    if constexpr (A_MN_MAJOR) a = {maps.a, matrix, line, first, i32(maps.a.width - first)};
+    else a = {maps.a, matrix, col_index(tile.col + line, 0), element, i32(p.cols - tile.col - line)};
+    if constexpr (WGRAD) b = {maps.b, 0, work.start + line, tile.row + element, i32(tile.rows - element)};
+    else b = {maps.b, 0, tile.row + line, element, i32(tile.rows - line)};
     advance(begin);
   }
 
-  DEVICE void load_panels(Chunks chunks, u32 to, u32 box) const {
-    if constexpr (PANELS_TRANSPOSED) {
-      const u32 atom = box % (2 * PANELS), deep = box / (2 * PANELS) * BOX_LINES, plane = PAIRED && !INTERLEAVED ? atom % 2 : 0;
-      const u32 across = WOVEN || !PAIRED ? 64 * atom : place_of(atom / 2 * TILE_COLS, atom % 2);
-      panels.copy(chunks, to + atom * ATOM_BYTES + deep * 128, plane * maps.panels.plane + 2 * across, deep, across, left);
+  DEVICE void load_a(Chunks chunks, u32 to, u32 pass) const {
+    if constexpr (A_MN_MAJOR) {
+      const u32 atom = pass % (2 * WG_TILES), along_k = pass / (2 * WG_TILES) * PASS_LINES, plane = PAIRED && !INTERLEAVED ? atom % 2 : 0;
+      const u32 across = INTERLEAVED_N_MAJOR || !PAIRED ? 64 * atom : col_index(atom / 2 * WG_TILE_COLS, atom % 2);
+      a.copy(chunks, to + atom * ATOM_BYTES + along_k * 128, plane * maps.a.plane + 2 * across, along_k, across, k_left);
     } else {
-      const u32 half = box % PRODUCT_HALVES, across = box / PRODUCT_HALVES * BOX_LINES;
-      const u32 line = across / TILE_COLS * 128 + half * 64 + across % TILE_COLS;
-      panels.copy(chunks, to + line * 128, half * maps.panels.plane, place_of(across, 0), across, left);
+      const u32 half = pass % PRODUCT_HALVES, across = pass / PRODUCT_HALVES * PASS_LINES;
+      const u32 line = across / WG_TILE_COLS * 128 + half * 64 + across % WG_TILE_COLS;
+      a.copy(chunks, to + line * 128, half * maps.a.plane, col_index(across, 0), across, k_left);
     }
   }
 
-  DEVICE void load_rows(Chunks chunks, u32 to, u32 box) const {
-    const u32 line = box * BOX_LINES, atom = line / DEPTH;
-    if constexpr (WGRAD) rows.copy(chunks, to + line * 128, 128 * atom, line % DEPTH, 64 * atom, left);
-    else rows.copy(chunks, to + line * 128, 0, line, line, left);
+  DEVICE void load_b(Chunks chunks, u32 to, u32 pass) const {
+    const u32 line = pass * PASS_LINES, atom = line / BLOCK_K;
+    if constexpr (WGRAD) b.copy(chunks, to + line * 128, 128 * atom, line % BLOCK_K, 64 * atom, k_left);
+    else b.copy(chunks, to + line * 128, 0, line, line, k_left);
   }
 
-  // `stage` counts bytes from the ring's start.
-  DEVICE void load_box(Chunks chunks, u32 stage, u32 box) const {
-    if (box < PANEL_BOXES) load_panels(chunks, own + stage, box);
-    else load_rows(chunks, own + stage + PANELS * PANEL_BYTES, box - PANEL_BOXES);
+  // `stage` counts bytes from the pipeline's start.
+  DEVICE void load_pass(Chunks chunks, u32 stage, u32 pass) const {
+    if (pass < A_PASSES) load_a(chunks, own + stage, pass);
+    else load_b(chunks, own + stage + WG_TILES * A_BYTES, pass - A_PASSES);
   }
 
   // Issues share number `share` of `shares` of the next stage's copies.
   DEVICE void load(u32 stage, u32 height, u32 share, u32 shares) const {
 #pragma unroll
-    for (u32 box = 0; box < boxes(MAX_ROWS); ++box)
-      if (box < boxes(height) && box * shares / boxes(height) == share) load_box(WHOLE, stage, box);
+    for (u32 pass = 0; pass < passes(MAX_ROWS); ++pass)
+      if (pass < passes(height) && pass * shares / passes(height) == share) load_pass(WHOLE, stage, pass);
   }
 
   // The whole of the next stage, whatever its edges.
-  DEVICE void load_frayed(u32 stage) const {
+  DEVICE void load_with_edges(u32 stage) const {
 #pragma unroll 1
-    for (u32 box = 0; box < boxes(MAX_ROWS); ++box) load_box(FRAYED, stage, box);
+    for (u32 pass = 0; pass < passes(MAX_ROWS); ++pass) load_pass(EDGE, stage, pass);
   }
 
-  DEVICE void advance(u32 depth) { left -= depth, panels.advance(depth, left <= 0), rows.advance(depth, left <= 0); }
-  DEVICE void end_stage() { commit_copies(), advance(DEPTH); }
+  DEVICE void advance(u32 k) { k_left -= k, a.advance(k, k_left <= 0), b.advance(k, k_left <= 0); }
+  DEVICE void end_stage() { cp_async_commit(), advance(BLOCK_K); }
 };
 
-DEVICE u32 depth_of(const Problem& p, const Job& job) { return WGRAD ? job.size : p.k; }
+DEVICE u32 k_of(const Problem& p, const WorkTileInfo& work) { return WGRAD ? work.size : p.k; }
 
-// How much of that depth has only WHOLE chunks.
-DEVICE u32 whole_depth(const Operands& maps, const Problem& p, const Job& job) {
-  const bool has_frayed_cols = PANELS_TRANSPOSED && maps.panels.width % 8 && job.tile.col + BLOCK_COLS > p.cols;
-  if (has_frayed_cols || WGRAD && job.tile.rows % 8) return 0;
-  return WGRAD ? job.size : p.k - p.k % DEPTH;
+// How much of K can be loaded with WHOLE chunks alone.
+DEVICE u32 whole_k(const Operands& maps, const Problem& p, const WorkTileInfo& work) {
+  const bool has_edge_cols = A_MN_MAJOR && maps.a.width % 8 && work.tile.col + BLOCK_COLS > p.cols;
+  if (has_edge_cols || WGRAD && work.tile.rows % 8) return 0;
+  return WGRAD ? work.size : p.k - p.k % BLOCK_K;
 }

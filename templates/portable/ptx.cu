@@ -10,10 +10,10 @@ struct TensorMap {
   DEVICE u32 bytes_from(u32 at) const { return min(min(width - at, 8) * size, 16); }
 };
 
-// A thread's 16 bytes of a box that is 128 bytes wide. They are swizzled as Hopper's copy engine does it.
+// The offset of a 16-byte *chunk* in a box that is 128 bytes wide, with the same swizzle as TMA's.
 DEVICE u32 swizzled(u32 line, u32 chunk) { return line * 128 + (chunk ^ line % 8) * 16; }
 
-// Hides how a value was made, so that the registers hold it and not its terms.
+// Hides from the compiler how a value was made, so that a register holds the value and not its terms.
 template <class T> DEVICE T opaque(T value) {
   if constexpr (sizeof(T) == 8) asm volatile("" : "+l"(value));
   else asm volatile("" : "+r"(value));
@@ -21,11 +21,11 @@ template <class T> DEVICE T opaque(T value) {
 }
 
 // Copies `bytes` bytes, and fills the rest of the 16 with zeros.
-DEVICE void copy_async(u32 to, const char* from, u32 bytes) {
+DEVICE void cp_async(u32 to, const char* from, u32 bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 // Copies all 16, or writes `zeros` and reads nothing.
-DEVICE void copy_async_if(bool wanted, u32 to, const char* from, bool zeros) {
+DEVICE void cp_async_if(bool wanted, u32 to, const char* from, bool zeros) {
   asm volatile("{ .reg .pred p, q; setp.ne.b32 p, %2, 0; setp.ne.b32 q, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, q; }"
                ::"r"(to), "l"(from), "r"(u32(wanted)), "r"(u32(zeros)) : "memory");
 }
@@ -41,7 +41,8 @@ struct Chunk {
   u32 offset, col;  // in the box, and in the tensor
   bool exists;
 
-  // The thread's number seems to depend on the tile. Addresses made from it then hold no registers during the product.
+  // The thread's number is made to depend on the tile. Addresses made from it then cannot be computed ahead, so they take
+  // no registers during the mainloop.
   DEVICE Chunk(const TensorMap& map, Coordinates at) {
     u32 thread;
     asm("mov.u32 %0, %%tid.x;" : "=r"(thread) : "r"(at.end));
@@ -51,12 +52,12 @@ struct Chunk {
   }
 };
 
-DEVICE void copy_to_shared(u32 to, const TensorMap& map, Coordinates at, Barrier&) {
+DEVICE void load_box(u32 to, const TensorMap& map, Coordinates at, Barrier&) {
   const Chunk own(map, at);
-  copy_async(to + own.offset, own.exists ? own.global : map.data, own.exists ? map.bytes_from(own.col) : 0);
+  cp_async(to + own.offset, own.exists ? own.global : map.data, own.exists ? map.bytes_from(own.col) : 0);
 }
 // An output's lines are padded to whole chunks.
-DEVICE void copy_to_global(u32 from, const TensorMap& map, Coordinates at) {
+DEVICE void store_box(u32 from, const TensorMap& map, Coordinates at) {
   const Chunk own(map, at);
   uint4 chunk;
   asm volatile("ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];"
@@ -64,8 +65,8 @@ DEVICE void copy_to_global(u32 from, const TensorMap& map, Coordinates at) {
   if (own.exists) *reinterpret_cast<uint4*>(own.global) = chunk;
 }
 
-// Of an 8 x 8 matrix of which each lane holds a word.
-DEVICE u32 transposed(u32 word) {
+// Transposes an 8 x 8 matrix of which each lane holds a word.
+DEVICE u32 movmatrix_trans(u32 word) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
   return word;
 }

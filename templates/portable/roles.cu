@@ -1,58 +1,58 @@
-// ---- The kernel: every warp loads, multiplies and finishes. Two also do a little more. ----
+// ---- The kernel ----
+//
+// Every warp loads, multiplies and runs the epilogue. While a tile's first stages load, warp 0 also finds the next tile,
+// and one warp of each warpgroup computes the hoisted values. Of a `Mainloop`, the kernel uses:
+//
+//   Buffers               its shared memory
+//   load()                starts the copies of the tile's first stages
+//   mma()                 multiplies the tile, and loads the rest of it
+//   fragment(to, index)   gives the epilogue one fragment of the product
 
-struct Shared {
-  union {
-    char ring[STAGES * STAGE_BYTES];
-    Staging staging[PANELS];  // once the product is done
-  };
-{{#if (eq widens true)}}
-  Wideners::Queue queue;
-{{/if}}
-  Hoisted hoisted[PANELS];
-  Walk walks[32];  // the scheduling warp's state, a lane each, kept out of everyone's registers
-  Job jobs[2];     // the current one and the next
-  u32 index;       // of the newest job, in the walk
+struct Shared : Mainloop::Buffers {
+  Hoisted hoisted[WG_TILES];
+  TileScheduler schedulers[32];  // warp 0's state, a lane each, kept out of the registers
+  WorkTileInfo work[2];          // the current tile and the next
+  u32 index;                     // of the newer of those
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 extern __shared__ __align__(1024) Shared dynamic_shared[];
 #define SHARED dynamic_shared[0]
 
-// One warp finds the job with this index. With no rows, no work is left.
-DEVICE void post(const Arguments& arguments, const Problem& p, u32 index, Job& to) {
-  Walk& walk = SHARED.walks[lane_id()];
-  const Job job = index < walk.total ? walk.job(p, index) : Job{};
+// One warp finds the tile with this index. A tile without rows means that no work is left.
+DEVICE void publish_work(const Arguments& arguments, const Problem& p, u32 index, WorkTileInfo& to) {
+  TileScheduler& scheduler = SHARED.schedulers[lane_id()];
+  const WorkTileInfo work = index < scheduler.total ? scheduler.get_work(p, index) : WorkTileInfo{};
   __syncwarp();  // every lane has read the last index
   if (lane_id() != 0) return;
-  to = job, SHARED.index = index;
-  if (TRACED && job.tile.rows) arguments.trace[index] = job.tile;
+  to = work, SHARED.index = index;
+  if (TRACED && work.tile.rows) arguments.trace[index] = work.tile;
 }
 
-extern "C" __global__ __launch_bounds__(128 * PANELS, 2 / PANELS)
+extern "C" __global__ __launch_bounds__(128 * WG_TILES, 2 / WG_TILES)
 void {{entry}}(const __grid_constant__ Arguments arguments, const __grid_constant__ Problem p,
     const __grid_constant__ Operands operands) {
   const u32 warp = uniform(threadIdx.x / 32);
-  Stopwatch::start(arguments);
-  if (warp == 0) SHARED.walks[lane_id()] = Walk(p, gridDim.x), post(arguments, p, blockIdx.x, SHARED.jobs[0]);
+  TileTimer::start(arguments);
+  if (warp == 0) SHARED.schedulers[lane_id()] = TileScheduler(p, gridDim.x), publish_work(arguments, p, blockIdx.x, SHARED.work[0]);
   if (!WGRAD) Epilogue::clear_tail(arguments, p, blockIdx.x * blockDim.x + threadIdx.x, gridDim.x * blockDim.x);
-  for (u32 turn = 0;; turn ^= 1) {
+  for (u32 current = 0;; current ^= 1) {
     __syncthreads();
-    const Job& job = SHARED.jobs[turn];  // read where it is needed, so that it holds no registers in between
-    if (!uniform(job.tile.rows)) return;
-    const Stopwatch watch(arguments, own_part(job.tile), depth_of(p, job));
-    Accumulators acc;
-    watch.mark(arguments, BEGAN);
-    multiply(acc, operands, p, job, address(SHARED.ring), {{#if (eq widens true)}}SHARED.queue, {{/if}}warp % 4, [&] {
-      if (warp == 0) post(arguments, p, next_index(p, SHARED.index, SHARED.walks[0].total, gridDim.x), SHARED.jobs[turn ^ 1]);
-      if (HOISTS && warp % 4 == 1) hoist(arguments, p, own_part(job.tile), SHARED.hoisted[own_panel()]);
-    });
-{{#if (eq widens true)}}
-    apply_tensor_scales(acc, operands.quantized, job.tile.group);
-{{/if}}
+    const WorkTileInfo& work = SHARED.work[current];  // read where it is needed, so that it takes no registers in between
+    if (!uniform(work.tile.rows)) return;
+    const TileTimer timer(arguments, own_wg_tile(work.tile), k_of(p, work));
+    timer.mark(arguments, BEGAN);
+    Mainloop mainloop(operands, p, work, SHARED, warp % 4);
+    mainloop.load();
+    if (warp == 0)
+      publish_work(arguments, p, claim_next_index(p, SHARED.index, SHARED.schedulers[0].total, gridDim.x), SHARED.work[current ^ 1]);
+    if (HOISTS && warp % 4 == 1) hoist(arguments, p, own_wg_tile(work.tile), SHARED.hoisted[own_wg_index()]);
+    Mainloop::Accumulators acc;
+    mainloop.mma(acc);
     __syncthreads();
-    watch.mark(arguments, MULTIPLIED);
-    const Tile tile = own_part(job.tile);
-    Berth berth{arguments, p, tile, SHARED.hoisted[own_panel()], SHARED.staging[own_panel()]};
-    finish(arguments, p, tile, berth, warp % 4, [&](Fragment& to, u32 index) { pick_fragment(to, acc, index); });
-    watch.mark(arguments, FINISHED);
+    timer.mark(arguments, MULTIPLIED);
+    const Tile tile = own_wg_tile(work.tile);
+    EpiloguePipeline pipeline{arguments, p, tile, SHARED.hoisted[own_wg_index()], SHARED.epilogue_stages[own_wg_index()]};
+    run_epilogue(arguments, p, tile, pipeline, warp % 4, [&](Fragment& to, u32 index) { mainloop.fragment(acc, to, index); });
+    timer.mark(arguments, FINISHED);
   }
 }

@@ -1,5 +1,5 @@
 struct Shared {
-  Staging staging;
+  EpilogueStages epilogue_stages;
   Hoisted hoisted;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -14,6 +14,6 @@ void {{entry}}(const __grid_constant__ Arguments arguments, const __grid_constan
   if (blockIdx.x == 0 && warp == 1) report_bad_offsets(p);
   if (!tile.rows) return;
   if (HOISTS && warp == 0) hoist(arguments, p, tile, SHARED.hoisted);
-  Berth berth{arguments, p, tile, SHARED.hoisted, SHARED.staging};
-  finish(arguments, p, tile, berth, warp % 4, [](Fragment&, u32) {});
+  EpiloguePipeline pipeline{arguments, p, tile, SHARED.hoisted, SHARED.epilogue_stages};
+  run_epilogue(arguments, p, tile, pipeline, warp % 4, [](Fragment&, u32) {});
 }
