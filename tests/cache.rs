@@ -14,8 +14,19 @@ use tempfile::{TempDir, tempdir};
 const ARCH: Arch = Arch::Sm90;
 const NOBODY: u32 = 65534;
 
+/// A small kernel. If its name starts with `slow`, it calls a function between two `wgmma`s, which serialises them.
 fn source(name: &str) -> String {
-    format!("extern \"C\" __global__ void {name}(float* x) {{ x[0] = x[1] * x[2] + x[3]; }}")
+    const SERIALISED: &str = r#"float a = x[0], b = x[1], c = x[2], d = x[3];
+        auto multiply = [&] {
+            asm volatile("wgmma.mma_async.sync.aligned.m64n8k16.f32.bf16.bf16 {%0, %1, %2, %3}, %4, %4, 1, 1, 1, 0, 0;"
+                         : "+f"(a), "+f"(b), "+f"(c), "+f"(d) : "l"(x));
+        };
+        asm volatile("wgmma.fence.sync.aligned;");
+        multiply(), printf("x"), multiply();
+        asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;");
+        x[0] = a + b + c + d;"#;
+    let body = if name.starts_with("slow") { SERIALISED } else { "x[0] = x[1] * x[2] + x[3];" };
+    format!("extern \"C\" __global__ void {name}(float* x) {{ {body} }}")
 }
 
 /// Compiles the kernels that `KERNELS` names, and prints where each came from.
@@ -123,6 +134,14 @@ fn install(inner: &str, place: fn(&Path, &Path)) -> (TempDir, PathBuf) {
     (root, lib.join(library))
 }
 
+/// Builds a stand-in for NVRTC in `dir`, which ends no compile until `together` have begun.
+fn stand_in(dir: &Path, together: usize) -> PathBuf {
+    let (source, library) = (concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/nvrtc.c"), dir.join("libnvrtc.so"));
+    let together = format!("-DTOGETHER={together}");
+    run(Command::new("cc").args(["-shared", "-fPIC", "-DLOG=", &together, source, "-o"]).arg(&library));
+    library
+}
+
 fn link(from: &Path, to: &Path) {
     symlink(from, to).unwrap();
 }
@@ -166,6 +185,30 @@ fn threads_compile_once() {
     let mut origins = report.origins();
     origins.sort();
     assert_eq!(origins, [vec!["Compiled"], vec!["Memory"; 63]].concat());
+}
+
+#[test]
+fn different_kernels_compile_side_by_side() {
+    let dir = tempdir().unwrap();
+    let nvrtc = stand_in(dir.path(), 4);
+    let mut step = Command::new(env!("CARGO_BIN_EXE_grouptile"));
+    step.args(["compile", "swiglu", "--step", "--arch", "sm_90a"]).stdout(Stdio::piped()).env("RAYON_NUM_THREADS", "4");
+    let report = run(step.env("GROUPTILE_NVRTC", nvrtc).env("GROUPTILE_CACHE_DIR", dir.path()));
+    assert!(report.out.matches("  miss  ").count() >= 4, "{}", report.out);
+}
+
+#[test]
+fn serialised_wgmma_gives_one_warning_in_each_process() {
+    let dir = tempdir().unwrap();
+    for origin in ["Compiled", "Disk"] {
+        let report = run(&mut job(dir.path(), "k slow_a slow_b slow_a"));
+        report.expect(&[origin, origin, origin, "Memory"], Some("warning: slow_a will be slow: NVRTC"));
+        assert!(
+            report.err.contains("instructions due to ") && report.err.contains("GROUPTILE_NVRTC="),
+            "{}",
+            report.err
+        );
+    }
 }
 
 #[test]
@@ -286,7 +329,7 @@ fn a_write_that_fails_half_way_gives_one_warning_and_leaves_no_file() {
     let (dir, program) = (tempdir().unwrap(), std::env::current_exe().unwrap());
     let plain = job(dir.path(), "a b a");
     let mut limited = Command::new("/bin/sh");
-    limited.args(["-c", "trap '' XFSZ; ulimit -f 1; exec \"$@\"", "sh"]).arg(program).args(plain.get_args());
+    limited.args(["-c", "trap '' XFSZ; ulimit -f 2; exec \"$@\"", "sh"]).arg(program).args(plain.get_args());
     limited.env_clear().envs(plain.get_envs().filter_map(|(name, value)| Some((name, value?))));
     let report = run(limited.stdout(Stdio::piped()).stderr(Stdio::piped()));
     report.expect(&["Compiled", "Compiled", "Memory"], Some("cannot write to"));
@@ -387,6 +430,14 @@ fn a_loaded_nvrtc_comes_first_and_a_named_one_beats_it() {
     assert!(report.out.contains(&format!("nvrtc {}\n", real.display())), "{}", report.out);
     let report = run(bare("k").env("LD_PRELOAD", &real).env("GROUPTILE_NVRTC", &library));
     assert!(report.out.contains(&format!("nvrtc {}\n", library.display())) && report.origins() == ["Compiled"]);
+}
+
+#[test]
+fn a_named_nvrtc_beats_a_toolkit_on_the_loaders_path() {
+    let dir = tempdir().unwrap();
+    stand_in(dir.path(), 1);
+    // The stand-in calls every kernel `k`, which the child would notice.
+    run(job(dir.path(), "real").env("LD_LIBRARY_PATH", dir.path())).expect(&["Compiled"], None);
 }
 
 #[test]

@@ -1,8 +1,5 @@
 """Fused, deterministic grouped GEMMs for mixture-of-experts layers, generated from a few lines of text."""
 
-import os
-import sys
-
 from . import _native, _transformers_hook, nn
 from ._epilogue import Bound, Epilogue
 from ._expert import expert_mlp
@@ -15,9 +12,6 @@ from ._tune import Trial, Tuned, tune
 from ._weight_cache import cache_weights, clear_weight_cache
 
 __version__ = _native.VERSION
-
-# NVRTC usually lies in a wheel beside PyTorch. This only notes where to look: the import loads nothing of CUDA's.
-_native.search_also([folder for folder in sys.path if isinstance(folder, str) and os.path.isabs(folder)])
 
 swiglu = Epilogue.built_in("swiglu")
 geglu = Epilogue.built_in("geglu")

@@ -2,12 +2,14 @@
 
 import signal
 import sys
+import warnings
 
 from . import _native
 
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's own handler would wait for the command to finish
+    warnings.showwarning = lambda message, *_, **__: print(f"grouptile: warning: {message}", file=sys.stderr)
     sys.exit(_native.main(["grouptile", *sys.argv[1:]]))
 
 

@@ -1,6 +1,8 @@
 //! Refuses work that is too large for the host. Linux grants such allocations, and then kills the process.
 
-use super::io::console::size;
+use bytesize::ByteSize;
+use sysinfo::System;
+
 use crate::call::{Checked, Operands};
 use crate::common::environment::Environment;
 use crate::common::error::refuse;
@@ -13,8 +15,8 @@ pub fn reserve(bytes: f64, purpose: &str) -> Result<()> {
             refuse!(
                 Argument,
                 "{purpose} would take about {} of memory, and {} is available",
-                size(bytes as u64),
-                size(limit)
+                ByteSize(bytes as u64),
+                ByteSize(limit)
             )
         }
         _ => Ok(()),
@@ -48,13 +50,11 @@ pub fn of_reference<D>(call: &Call<D>) -> Result<f64> {
     Ok(of_call(call)? + operands.chain(outputs).sum::<f64>())
 }
 
-/// The lesser of the kernel's estimate and the container's limit, if either is known.
+/// The lesser of the kernel's estimate and the container's limit, if the host's memory is known.
 fn available() -> Option<u64> {
-    let read = |path| std::fs::read_to_string(path).ok();
-    let free = read("/proc/meminfo").and_then(|text| {
-        let kib: u64 = text.split_once("MemAvailable:")?.1.split_whitespace().next()?.parse().ok()?;
-        Some(kib * 1024)
-    });
-    let limit = read("/sys/fs/cgroup/memory.max").and_then(|text| text.trim().parse().ok());
-    free.into_iter().chain(limit).min()
+    let mut system = System::new();
+    system.refresh_memory();
+    // A container's free memory leaves out the page cache, which the kernel would give up.
+    let limit = || system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);
+    (system.total_memory() > 0).then(|| system.available_memory().min(limit()))
 }

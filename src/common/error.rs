@@ -27,6 +27,9 @@ pub enum Error {
     /// A file could not be read or written.
     #[error("{0}")]
     Io(String),
+    /// A warning that the program has asked to treat as an error.
+    #[error("{0}")]
+    Warning(String),
 }
 
 /// A result whose error is [`Error`].

@@ -6,6 +6,7 @@ pub mod device;
 pub mod dtype;
 pub mod environment;
 pub mod error;
+pub mod loader;
 pub mod pairs;
 pub mod schedule;
 pub mod tensor;

@@ -13,9 +13,11 @@ use cudarc::driver::sys::{
     self, CUdevice_attribute as Attribute, CUlaunchAttributeID as Launch, CUstreamCaptureMode as CaptureMode,
 };
 use cudarc::driver::{DriverError, result};
+use once_cell::sync::OnceCell;
 
 use crate::common::device::{DevicePtr, Stream};
 use crate::common::error::refuse;
+use crate::common::loader::Loaded;
 use crate::{Arch, Error, Result};
 
 impl Stream {
@@ -24,8 +26,23 @@ impl Stream {
     }
 }
 
-/// The newest of the driver's functions that we call. cudarc panics on a missing one, so they are looked for first.
-const NEWEST_SYMBOLS: [&[u8]; 2] = [b"cuTensorMapEncodeTiled", b"cuStreamGetId"];
+/// Loads the driver for cudarc, which would panic on a missing library or function.
+fn load_driver() -> Result<()> {
+    /// The newest of the driver's functions that we call.
+    const NEWEST: [&str; 2] = ["cuTensorMapEncodeTiled", "cuStreamGetId"];
+    static LOADED: OnceCell<()> = OnceCell::new();
+    let load = || {
+        // Every driver has this name. `libcuda.so` may be absent, or a toolkit's stub.
+        let Ok(driver) = Loaded::open("libcuda.so.1") else {
+            refuse!(Unavailable, "no NVIDIA driver was found (libcuda.so.1); install one for CUDA 12 or newer");
+        };
+        if NEWEST.iter().any(|symbol| driver.address(symbol).is_none()) {
+            refuse!(Unavailable, "the NVIDIA driver is too old; install one for CUDA 12 or newer");
+        }
+        driver.give_to_cudarc("cuda", "cuInit").or_else(|why| refuse!(Unavailable, "cannot use libcuda.so.1: {why}"))
+    };
+    LOADED.get_or_try_init(load).copied()
+}
 
 pub fn failed(action: &'static str) -> impl Fn(DriverError) -> Error {
     move |error| {
@@ -45,14 +62,7 @@ pub struct Device {
 
 impl Device {
     pub fn open(ordinal: usize) -> Result<Self> {
-        // SAFETY: this loads the system's CUDA driver, whose initialisers are sound.
-        if !unsafe { sys::is_culib_present() } {
-            refuse!(Unavailable, "no NVIDIA driver was found (libcuda.so.1); install one for CUDA 12 or newer");
-        }
-        // SAFETY: the library is present, and the symbols are only looked up.
-        if NEWEST_SYMBOLS.iter().any(|&symbol| unsafe { sys::culib().get::<*const c_void>(symbol) }.is_err()) {
-            refuse!(Unavailable, "the NVIDIA driver is too old; install one for CUDA 12 or newer");
-        }
+        load_driver()?;
         let count = result::init().and_then(|()| result::device::get_count());
         let count = count.map_err(|error| Error::Unavailable(failed("find a GPU")(error).to_string()))?;
         if ordinal >= count as usize {

@@ -9,7 +9,7 @@ use crate::call::{Checked, Sizes};
 use crate::common::environment::Environment;
 use crate::common::error::refuse;
 use crate::common::schedule::ScheduleOptions;
-use crate::jit::{self, Cache};
+use crate::jit::{Cache, WarnOnce};
 use crate::plan::{Form, Plan, Variant};
 use crate::quant::Format;
 use crate::{Arch, Call, Kernel, Result};
@@ -88,13 +88,13 @@ impl Winners {
         let reduce = untuned.lines.reduce;
         let mut problem = Problem::new(checked, untuned);
         let known = self.known.get(&problem).map(|lines| lines.clone());
-        let winner = known.unwrap_or_else(|| {
-            let loaded = self.load(&problem, checked).inspect_err(warn).ok().flatten().map(Arc::new);
+        let winner = known.map(Ok).unwrap_or_else(|| -> Result<_> {
+            let loaded = self.load(&problem, checked).or_else(|error| warn(&error).map(|()| None))?.map(Arc::new);
             if self.known.len() >= MOST_KNOWN {
                 self.known.retain(|_, winner| winner.is_some());
             }
-            self.known.entry(problem.clone()).or_insert(loaded).clone()
-        });
+            Ok(self.known.entry(problem.clone()).or_insert(loaded).clone())
+        })?;
         match winner {
             Some(winner) if !checked.environment.untuned => {
                 checked.lines = checked.lines.over(&winner);
@@ -112,13 +112,13 @@ impl Winners {
         let lines = ScheduleOptions { reduce: None, ..lines.clone() };
         let text = format!("# {title} on {}: {problem}\n{lines}", self.card);
         self.known.insert(problem.clone(), Some(Arc::new(lines)));
-        (self.cache)().shelf()?.put(&self.subject(problem), &text)
+        (self.cache)().autotune()?.put(&self.subject(problem), &text)
     }
 
     fn load<D>(&self, problem: &Problem, checked: &Checked<D>) -> Result<Option<ScheduleOptions>> {
         // Trouble with the cache as a whole is reported when a kernel is compiled.
-        let Ok(shelf) = (self.cache)().shelf() else { return Ok(None) };
-        let Some(text) = shelf.get(&self.subject(problem))? else { return Ok(None) };
+        let Ok(tuned) = (self.cache)().autotune() else { return Ok(None) };
+        let Some(text) = tuned.get(&self.subject(problem))? else { return Ok(None) };
         let lines = ScheduleOptions { reduce: None, ..ScheduleOptions::parse(&text)? };
         // Another build of this release may have planned differently.
         let mut trial = Checked::new(checked.call, checked.environment)?;
@@ -132,9 +132,9 @@ impl Winners {
     }
 }
 
-fn warn(error: &crate::Error) {
-    static WARNED: std::sync::Once = std::sync::Once::new();
-    WARNED.call_once(|| jit::say(&format!("warning: a tuned schedule is ignored: {error}. Tuning again replaces it.")));
+fn warn(error: &crate::Error) -> Result<()> {
+    static IGNORED: WarnOnce = WarnOnce::new();
+    IGNORED.warn(&format!("a tuned schedule is ignored: {error}. Tuning again replaces it."))
 }
 
 #[cfg(test)]
@@ -196,7 +196,7 @@ mod tests {
         for text in ["tile 400 x 128", "a line of the future"] {
             let winners = process(dir.path(), "H100");
             let subject = winners.subject(&Problem::of(&call, Arch::Sm90).unwrap());
-            Cache::at(dir.path()).shelf().unwrap().put(&subject, text).unwrap();
+            Cache::at(dir.path()).autotune().unwrap().put(&subject, text).unwrap();
             assert_eq!(lines(&winners, &call), untuned);
         }
     }

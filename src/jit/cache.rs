@@ -1,13 +1,15 @@
-//! The disk cache. Nothing that goes wrong with it fails a compile.
+//! The disk cache. Whatever goes wrong with it is a warning, and the compile goes on.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
+use super::autotune::AutotuneCache;
+use super::config::CacheConfig;
 use super::folder::Folder;
-use super::shelf::Shelf;
-use super::{Compiled, Key, Nvrtc, Origin, key, parse_size, say, variable};
+use super::warning::{WarnOnce, say};
+use super::{Compiled, Key, Nvrtc, Origin, key};
 use crate::common::error::refuse;
-use crate::{Arch, Error, Result};
+use crate::{Arch, Result};
 
 const DEFAULT_LIMIT: u64 = 1 << 30;
 
@@ -18,7 +20,8 @@ const ABANDONED: Duration = Duration::from_secs(3600);
 #[derive(Clone, Debug)]
 pub struct Cache {
     folder: Option<Folder>,
-    limit: u64,
+    limit: Option<Result<u64>>,
+    log: bool,
 }
 
 /// One kernel in a [`Cache`].
@@ -46,17 +49,17 @@ pub struct Removed {
 impl Cache {
     /// The cache in `$GROUPTILE_CACHE_DIR`, else `$XDG_CACHE_HOME/grouptile`, else `~/.cache/grouptile`.
     pub fn from_env() -> Self {
-        if let Some(dir) = variable("GROUPTILE_CACHE_DIR") {
-            return Self::at(dir);
-        }
-        let absolute = |name| variable(name).filter(|path| path.is_absolute());
-        let base = absolute("XDG_CACHE_HOME").or_else(|| Some(absolute("HOME")?.join(".cache")));
-        Self { folder: base.map(|base| Folder::of_kernels(base.join("grouptile"), false)), limit: limit() }
+        Self::new(CacheConfig::read())
     }
 
     /// The cache in `dir`, which is trusted whoever can write to it, and is created when first needed.
     pub fn at(dir: impl Into<PathBuf>) -> Self {
-        Self { folder: Some(Folder::of_kernels(dir.into(), true)), limit: limit() }
+        Self::new(CacheConfig { named_dir: Some(dir.into()), ..CacheConfig::read() })
+    }
+
+    fn new(CacheConfig { named_dir, default_dir, limit, log }: CacheConfig) -> Self {
+        let named = named_dir.is_some();
+        Self { folder: named_dir.or(default_dir).map(|dir| Folder::of_kernels(dir, named)), limit, log }
     }
 
     /// The folder, unless there is no home to put one in.
@@ -65,29 +68,32 @@ impl Cache {
     }
 
     /// The bytes that each compile prunes the cache to: `$GROUPTILE_CACHE_LIMIT`, else 1 GiB.
-    pub fn limit(&self) -> u64 {
-        self.limit
+    pub fn limit(&self) -> Result<u64> {
+        static IGNORED: WarnOnce = WarnOnce::new();
+        self.limit.clone().unwrap_or(Ok(DEFAULT_LIMIT)).or_else(|error| {
+            IGNORED.warn(&format!("GROUPTILE_CACHE_LIMIT is ignored: {error}")).map(|()| DEFAULT_LIMIT)
+        })
     }
 
     /// Reads the kernel from disk, or else compiles and stores it. Keeps nothing in memory.
     pub fn compile(&self, cuda: &str, arch: Arch) -> Result<Compiled> {
         let key = key(cuda, arch)?;
-        let Ok(folder) = self.folder().inspect_err(warn) else {
-            return build(key, cuda, arch, "no cache");
+        let Some(folder) = or_warn(self.folder())? else {
+            return self.build(key, cuda, arch, "no cache");
         };
         let fetch = || folder.read(key).inspect(|_| folder.touch(key));
         if let Ok(hit) = fetch() {
             return Ok(hit);
         }
-        let lock = folder.lock(key).inspect_err(warn);
+        let lock = or_warn(folder.lock(key))?;
         let compiled = match fetch() {
             Ok(hit) => return Ok(hit),
-            Err(miss) => build(key, cuda, arch, miss.word())?,
+            Err(miss) => self.build(key, cuda, arch, miss.word())?,
         };
         let written = folder.write(&compiled);
         drop(lock);
         // Pruning follows a failed write too: it may make room for the next.
-        let _ = written.and(self.prune(self.limit)).inspect_err(warn);
+        or_warn(written.and(self.prune(self.limit()?)))?;
         Ok(compiled)
     }
 
@@ -109,12 +115,12 @@ impl Cache {
     /// Removes every file that the cache made, tuned schedules included, and no other. Only kernels are counted.
     pub fn clear(&self) -> Result<Removed> {
         let removed = self.folder()?.prune(0, Duration::ZERO)?;
-        self.shelf()?.clear().and(Ok(removed))
+        self.autotune()?.clear().and(Ok(removed))
     }
 
     /// The tuned schedules. They are small and cost a search each, so pruning spares them.
-    pub(crate) fn shelf(&self) -> Result<Shelf> {
-        Ok(Shelf(self.folder()?.schedules()))
+    pub(crate) fn autotune(&self) -> Result<AutotuneCache> {
+        Ok(AutotuneCache(self.folder()?.schedules()))
     }
 
     fn folder(&self) -> Result<&Folder> {
@@ -123,31 +129,23 @@ impl Cache {
         };
         folder.check().map(|()| folder)
     }
-}
 
-fn build(key: Key, cuda: &str, arch: Arch, miss: &str) -> Result<Compiled> {
-    let start = Instant::now();
-    let (cubin, log) = Nvrtc::get()?.compile(cuda, arch)?;
-    let compiled = Compiled::new(key, &cubin, &log, Origin::Compiled);
-    if variable("GROUPTILE_LOG").is_some_and(|value| value.as_os_str() != "0") {
-        let (name, seconds) = (compiled.name(), start.elapsed().as_secs_f64());
-        say(&format!("compiled {name} for {arch} in {seconds:.2} s, key {key} ({miss})"));
+    fn build(&self, key: Key, cuda: &str, arch: Arch, miss: &str) -> Result<Compiled> {
+        let start = Instant::now();
+        let (cubin, log) = Nvrtc::get()?.compile(cuda, arch)?;
+        let compiled = Compiled::new(key, &cubin, &log, Origin::Compiled);
+        if self.log {
+            let (name, seconds) = (compiled.name(), start.elapsed().as_secs_f64());
+            say(&format!("compiled {name} for {arch} in {seconds:.2} s, key {key} ({miss})"));
+        }
+        Ok(compiled)
     }
-    Ok(compiled)
 }
 
-fn limit() -> u64 {
-    static WARNED: std::sync::Once = std::sync::Once::new();
-    let Some(text) = variable("GROUPTILE_CACHE_LIMIT") else { return DEFAULT_LIMIT };
-    parse_size(&text.to_string_lossy()).unwrap_or_else(|error| {
-        WARNED.call_once(|| say(&format!("warning: GROUPTILE_CACHE_LIMIT is ignored: {error}")));
-        DEFAULT_LIMIT
+/// Turns trouble with a cache into `None`, and warns of the first that this process has.
+fn or_warn<T>(outcome: Result<T>) -> Result<Option<T>> {
+    static TROUBLE: WarnOnce = WarnOnce::new();
+    outcome.map(Some).or_else(|error| {
+        TROUBLE.warn(&format!("{error}. Going on, but kernels may be compiled again in each process.")).map(|()| None)
     })
-}
-
-/// Reports the first trouble that this process has with a cache.
-fn warn(error: &Error) {
-    static WARNED: std::sync::Once = std::sync::Once::new();
-    WARNED
-        .call_once(|| say(&format!("warning: {error}. Going on, but kernels may be compiled again in each process.")));
 }

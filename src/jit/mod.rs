@@ -1,6 +1,8 @@
 //! From CUDA text to a cubin: through memory, then the disk cache, then NVRTC. None of it needs a GPU or a driver.
 
+mod autotune;
 mod cache;
+mod config;
 mod entry;
 mod folder;
 mod key;
@@ -9,11 +11,9 @@ mod nvrtc;
 mod once;
 mod ptxas;
 mod search;
-mod shelf;
 mod size;
+mod warning;
 
-use std::io::Write;
-use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
 
 pub use cache::{Cache, Entry, Removed};
@@ -21,8 +21,12 @@ pub use key::{Key, key};
 pub use nvrtc::Nvrtc;
 pub use once::Once;
 pub use ptxas::Resources;
+#[cfg(feature = "python")]
+pub(crate) use search::HOST_SEARCH;
 pub use search::search_also;
 pub use size::parse_size;
+pub(crate) use warning::{WarnOnce, warn};
+pub use warning::{WarningHandler, set_warning_handler};
 
 use crate::{Arch, Result};
 
@@ -77,15 +81,20 @@ pub fn compile(cuda: &str, arch: Arch) -> Result<Compiled> {
     let compiled = MEMORY.get_or_try_init(&key(cuda, arch)?, || {
         Cache::from_env().compile(cuda, arch).inspect(|compiled| origin = compiled.origin)
     })?;
+    warn_if_serialized(&compiled)?;
     Ok(Compiled { origin, ..compiled })
 }
 
-/// An environment variable as a path. An empty one counts as unset.
-fn variable(name: &str) -> Option<PathBuf> {
-    std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
-}
-
-/// Prints a line in one write, so that processes do not interleave. Unlike `eprintln!`, survives a closed stderr.
-pub(crate) fn say(message: &str) {
-    let _ = std::io::stderr().write_all(format!("grouptile: {message}\n").as_bytes());
+/// Such a kernel gives the right results, so nothing else would tell the user that it is slow.
+fn warn_if_serialized(compiled: &Compiled) -> Result<()> {
+    static SERIALIZED: WarnOnce = WarnOnce::new();
+    let Some(reason) = ptxas::serialization(&compiled.log) else { return Ok(()) };
+    let (nvrtc, name) = (Nvrtc::get()?, compiled.name());
+    let advice = if reason.contains("register") {
+        "A shorter tile needs fewer registers: try the schedule `tile 128 x 128`, or `tile 64 x 128`"
+    } else {
+        "Use a version that grouptile is tested with: run `pip install --target DIR 'nvidia-cuda-nvrtc-cu12==12.8.*'` \
+         and set GROUPTILE_NVRTC=DIR/nvidia/cuda_nvrtc/lib/libnvrtc.so.12. If that warns too, please report it"
+    };
+    SERIALIZED.warn(&format!("{name} will be slow: {nvrtc} serialised its wgmma instructions {reason}. {advice}."))
 }

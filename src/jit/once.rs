@@ -1,21 +1,16 @@
 //! A concurrent map whose values are each made once.
 
 use std::hash::Hash;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::Arc;
 
 use dashmap::DashMap;
+use once_cell::sync::OnceCell;
 
 use crate::Result;
 
 /// A concurrent map whose values are each made once, by the first thread that wants them.
 pub struct Once<K, V> {
-    slots: DashMap<K, Arc<Slot<V>>>,
-}
-
-struct Slot<V> {
-    value: OnceLock<V>,
-    /// Held while the value is being made.
-    turn: Mutex<()>,
+    slots: DashMap<K, Arc<OnceCell<V>>>,
 }
 
 impl<K: Eq + Hash, V> Default for Once<K, V> {
@@ -30,28 +25,17 @@ impl<K: Eq + Hash + Clone, V: Clone> Once<K, V> {
     /// Threads that want the same key wait; others do not, and `make` may itself ask for another key. A failure is
     /// not remembered: the next thread tries its own `make`.
     pub fn get_or_try_init(&self, key: &K, make: impl FnOnce() -> Result<V>) -> Result<V> {
-        if let Some(value) = self.slots.get(key).and_then(|slot| slot.value.get().cloned()) {
+        if let Some(value) = self.slots.get(key).and_then(|slot| slot.get().cloned()) {
             return Ok(value);
         }
-        let empty = || Arc::new(Slot { value: OnceLock::new(), turn: Mutex::new(()) });
         // The shard's lock ends with this statement.
-        let slot = Arc::clone(&self.slots.entry(key.clone()).or_insert_with(empty));
-        let made = slot.fill(make);
+        let slot = Arc::clone(&self.slots.entry(key.clone()).or_default());
+        let made = slot.get_or_try_init(make).cloned();
         drop(slot);
         if made.is_err() {
-            self.slots.remove_if(key, |_, slot| Arc::strong_count(slot) == 1 && slot.value.get().is_none());
+            self.slots.remove_if(key, |_, slot| Arc::strong_count(slot) == 1 && slot.get().is_none());
         }
         made
-    }
-}
-
-impl<V: Clone> Slot<V> {
-    fn fill(&self, make: impl FnOnce() -> Result<V>) -> Result<V> {
-        let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
-        match self.value.get() {
-            Some(value) => Ok(value.clone()),
-            None => make().map(|value| self.value.get_or_init(|| value).clone()),
-        }
     }
 }
 

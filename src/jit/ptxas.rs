@@ -22,9 +22,16 @@ impl Resources {
             registers: counts(" registers,").max().unwrap_or(0),
             stack_bytes: counts(" bytes stack frame").chain(counts(" bytes cumulative stack")).max().unwrap_or(0),
             spill_bytes: counts(" bytes spill stores").chain(counts(" bytes spill loads")).fold(0, u32::saturating_add),
-            serialized_wgmma: lines().any(|line| line.contains("wgmma") && line.contains("serialized")),
+            serialized_wgmma: serialization(log).is_some(),
         }
     }
+}
+
+/// Why ptxas serialised `wgmma`, if it did. The words follow "serialized", as in "due to ...".
+pub(super) fn serialization(log: &str) -> Option<&str> {
+    let lines = log.lines().filter(|line| line.starts_with("ptxas") && line.contains("wgmma"));
+    let reason = lines.filter_map(|line| line.split_once("serialized")).next()?.1;
+    reason.split(" in the function").next().map(str::trim)
 }
 
 /// The number just before `unit`.

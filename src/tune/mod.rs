@@ -75,7 +75,7 @@ impl Tuner {
         if self.remember
             && let Err(error) = gpu.winners.remember(&problem, &title, &winner)
         {
-            jit::say(&format!("warning: {error}. Only this process will remember the schedule of {title}."));
+            jit::warn(&format!("{error}. Only this process will remember the schedule of {title}."))?;
         }
         let heading = format!("{title} on {}: {problem}", gpu.name());
         Ok(Tuned { block: format!("schedule {title} {{\n{winner}}}\n"), speedup, trials, heading })

@@ -2,21 +2,23 @@
 
 use std::time::SystemTime;
 
+use bytesize::ByteSize;
+
 use crate::Result;
 use crate::cli::arguments::CacheAction;
-use crate::cli::io::console::{self, counted, size};
+use crate::cli::io::console::{self, counted};
 use crate::jit::{Cache, Entry, Removed};
 
 pub fn manage(action: CacheAction) -> Result<()> {
     let cache = Cache::from_env();
-    let report = |Removed { entries, bytes }| format!("removed {}, {}\n", counted(entries, "kernel"), size(bytes));
-    let tuned = || cache.shelf()?.headings();
+    let report = |Removed { entries, bytes }| format!("removed {}, {}\n", counted(entries, "kernel"), ByteSize(bytes));
+    let tuned = || cache.autotune()?.headings();
     let done = match action {
         CacheAction::List => {
             let schedules = tuned()?.into_iter().map(|heading| format!("tuned {}\n", heading.trim_start_matches("# ")));
             cache.entries()?.iter().map(line).chain(schedules).collect()
         }
-        CacheAction::Prune { limit } => report(cache.prune(limit.unwrap_or(cache.limit()))?),
+        CacheAction::Prune { limit } => report(cache.prune(limit.unwrap_or(cache.limit()?))?),
         CacheAction::Clear => match (tuned()?.len(), report(cache.clear()?)) {
             (0, kernels) => kernels,
             (count, kernels) => format!("{kernels}removed {}\n", counted(count, "tuned schedule")),
@@ -28,9 +30,9 @@ pub fn manage(action: CacheAction) -> Result<()> {
 /// Where the cache is, and how full.
 pub fn summary(cache: &Cache) -> Result<String> {
     let entries = cache.entries()?;
-    let (kernels, used) = (counted(entries.len(), "kernel"), size(entries.iter().map(|entry| entry.bytes).sum()));
+    let (kernels, used) = (counted(entries.len(), "kernel"), ByteSize(entries.iter().map(|entry| entry.bytes).sum()));
     let folder = cache.dir().map(|dir| dir.display().to_string()).unwrap_or_default();
-    Ok(format!("{kernels} in {folder}, {used} of at most {}", size(cache.limit())))
+    Ok(format!("{kernels} in {folder}, {used} of at most {}", ByteSize(cache.limit()?)))
 }
 
 fn line(Entry { key, name, bytes, last_use }: &Entry) -> String {
@@ -40,5 +42,5 @@ fn line(Entry { key, name, bytes, last_use }: &Entry) -> String {
         seconds @ ..172_800 => format!("{} h", seconds / 3600),
         seconds => format!("{} days", seconds / 86_400),
     };
-    format!("{key}  {:>9}  {age:>8} ago  {name}\n", size(*bytes))
+    format!("{key}  {:>9}  {age:>8} ago  {name}\n", ByteSize(*bytes))
 }

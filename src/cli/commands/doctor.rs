@@ -10,6 +10,7 @@ use crate::{Reduce, Result};
 
 pub fn report() -> Result<()> {
     let (gpu, nvrtc) = (device::open(), Nvrtc::get());
+    let nvrtc = nvrtc.and_then(|nvrtc| gpu.iter().try_for_each(|gpu| nvrtc.check_target(gpu.arch())).map(|()| nvrtc));
     let verdict = match (&gpu, &nvrtc) {
         (Ok(_), Ok(_)) => "Kernels compile here, and run on the GPU.",
         (Ok(_), Err(_)) => "Without NVRTC nothing runs on the GPU; `run --device cpu` works.",

@@ -33,12 +33,7 @@ pub fn compile(shared: &Shared, output: Option<&Path>) -> Result<()> {
     if let Some(output) = output {
         files::write(output, &compiled.cubin)?;
     }
-    let Resources { registers, stack_bytes, spill_bytes, serialized_wgmma } = compiled.resources;
-    if serialized_wgmma {
-        console::complain(
-            "warning: ptxas made this kernel's wgmma instructions wait for each other; try a shorter tile",
-        );
-    }
+    let Resources { registers, stack_bytes, spill_bytes, .. } = compiled.resources;
     let rows = [
         ("kernel", format!("{} for {}", compiled.name(), plan.arch())),
         ("key", compiled.key.to_string()),

@@ -26,15 +26,6 @@ fn write(mut stream: impl Write, text: &str) -> std::io::Result<()> {
     stream.flush()
 }
 
-/// `512 B`, `1.5 MiB`
-pub fn size(bytes: u64) -> String {
-    let power = bytes.max(1).ilog(1024);
-    match ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power as usize] {
-        "B" => format!("{bytes} B"),
-        unit => format!("{:.1} {unit}", bytes as f64 / 1024f64.powi(power as i32)),
-    }
-}
-
 /// `1 kernel`, `2 kernels`
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })

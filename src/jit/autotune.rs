@@ -1,4 +1,4 @@
-//! The schedules that tuning has left in the cache. Each is a file of text under a line with its checksum.
+//! The autotune cache: the schedules that tuning has found. Each is a file of text under a line with its checksum.
 
 use std::time::Duration;
 
@@ -8,9 +8,9 @@ use crate::Result;
 use crate::common::error::refuse;
 
 /// Texts, each under the hash of what it is about.
-pub struct Shelf(pub(super) Folder);
+pub struct AutotuneCache(pub(super) Folder);
 
-impl Shelf {
+impl AutotuneCache {
     /// The text about `subject`, if there is one. One that is there but of no use is an error.
     pub fn get(&self, subject: &str) -> Result<Option<String>> {
         let key = Key::of(subject);
@@ -62,34 +62,34 @@ mod tests {
     #[test]
     fn any_cut_or_changed_byte_is_noticed() {
         let dir = tempfile::tempdir().unwrap();
-        let shelf = Cache::at(dir.path()).shelf().unwrap();
-        shelf.put("a", "cluster 1\n").unwrap();
-        assert_eq!((shelf.get("a").unwrap().as_deref(), shelf.get("b").unwrap()), (Some("cluster 1\n"), None));
+        let tuned = Cache::at(dir.path()).autotune().unwrap();
+        tuned.put("a", "cluster 1\n").unwrap();
+        assert_eq!((tuned.get("a").unwrap().as_deref(), tuned.get("b").unwrap()), (Some("cluster 1\n"), None));
 
-        let path = shelf.0.entry(Key::of("a"));
+        let path = tuned.0.entry(Key::of("a"));
         let bytes = fs::read(&path).unwrap();
         for at in 0..bytes.len() {
             let mut altered = bytes.clone();
             altered[at] ^= 3;
             for damaged in [&altered[..], &bytes[..at]] {
                 fs::write(&path, damaged).unwrap();
-                assert_eq!(shelf.get("a").unwrap_err().to_string(), format!("{} is damaged", path.display()));
+                assert_eq!(tuned.get("a").unwrap_err().to_string(), format!("{} is damaged", path.display()));
             }
         }
-        fs::write(shelf.0.entry(Key::of("b")), bytes).unwrap();
-        assert_eq!(shelf.headings().unwrap(), ["(damaged)", "(damaged)"]);
+        fs::write(tuned.0.entry(Key::of("b")), bytes).unwrap();
+        assert_eq!(tuned.headings().unwrap(), ["(damaged)", "(damaged)"]);
     }
 
     #[test]
     fn clearing_the_cache_empties_it_and_pruning_does_not() {
         let dir = tempfile::tempdir().unwrap();
         let cache = Cache::at(dir.path().join("new"));
-        let shelf = cache.shelf().unwrap();
-        shelf.put("a", "old\n").and_then(|()| shelf.put("a", "new\nmore\n")).unwrap();
-        fs::write(shelf.0.path.join("notes.txt"), "mine").unwrap();
+        let tuned = cache.autotune().unwrap();
+        tuned.put("a", "old\n").and_then(|()| tuned.put("a", "new\nmore\n")).unwrap();
+        fs::write(tuned.0.path.join("notes.txt"), "mine").unwrap();
         cache.prune(0).unwrap();
-        assert_eq!(shelf.headings().unwrap(), ["new"]);
+        assert_eq!(tuned.headings().unwrap(), ["new"]);
         cache.clear().unwrap();
-        assert_eq!(fs::read_dir(&shelf.0.path).unwrap().count(), 1);
+        assert_eq!(fs::read_dir(&tuned.0.path).unwrap().count(), 1);
     }
 }

@@ -1,0 +1,69 @@
+//! Which driver is opened, and which cards are taken. The drivers are stand-ins, so none of this needs a GPU.
+
+mod support;
+
+use std::path::Path;
+use std::process::Command;
+
+use support::{ROOT, finish, grouptile};
+use tempfile::{TempDir, tempdir};
+
+/// A folder whose only file is a build of `support/driver.c`. Like the driver and its stub, it is `libcuda.so.1` inside.
+fn library(file: &str, (major, minor): (u32, u32), shared_kib: u32, options: &[&str]) -> TempDir {
+    let folder = tempdir().unwrap();
+    let card = [format!("-DMAJOR={major}"), format!("-DMINOR={minor}"), format!("-DSHARED={}", shared_kib * 1024)];
+    let mut cc = Command::new("cc");
+    cc.args(["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]).args(card).args(options);
+    finish(cc.arg(Path::new(ROOT).join("tests/support/driver.c")).arg("-o").arg(folder.path().join(file)), 0);
+    folder
+}
+
+fn driver(capability: (u32, u32), shared_kib: u32) -> TempDir {
+    library("libcuda.so.1", capability, shared_kib, &[])
+}
+
+/// All that a command prints with these folders on the loader's path.
+fn printed(folders: &[&TempDir], line: &str, status: i32) -> String {
+    let path = std::env::join_paths(folders.iter().map(|folder| folder.path())).unwrap();
+    let (stdout, stderr) = finish(grouptile(&line.split(' ').collect::<Vec<_>>()).env("LD_LIBRARY_PATH", path), status);
+    stdout + &stderr
+}
+
+#[test]
+fn the_driver_is_opened_and_not_a_toolkits_stub() {
+    let (stubs, driver) = (library("libcuda.so", (9, 0), 227, &["-DSTUB"]), driver((9, 0), 227));
+    for folders in [[&stubs, &driver], [&driver, &stubs]] {
+        let report = printed(&folders, "doctor", 0);
+        assert!(report.contains("GPU        Stand-in, 7 SMs"), "{report}");
+    }
+}
+
+#[test]
+fn a_card_outside_our_table_gets_the_portable_back_end() {
+    let card = driver((10, 7), 99);
+    let cuda = printed(&[&card], "emit swiglu", 0);
+    assert!(cuda.contains("for sm_107.") && cuda.contains("mma.sync") && !cuda.contains("wgmma."), "{cuda}");
+    assert!(printed(&[&card], "emit swiglu --schedule backend\thopper", 1).contains("and this is sm_107"));
+    assert!(printed(&[], "emit swiglu --arch sm_130", 0).contains("for sm_130."));
+}
+
+/// NVRTC 13.0 knows sm_88, and our table does not.
+#[test]
+fn such_a_card_is_compiled_for_if_nvrtc_knows_it() {
+    let card = driver((8, 8), 99);
+    let report = printed(&[&card], "compile swiglu", 0);
+    let shared = report.split_once("shared").unwrap().1.split_whitespace().next().unwrap();
+    assert!(report.contains("for sm_88\n") && shared.parse::<u32>().unwrap() <= 99 * 1024, "{report}");
+    assert!(printed(&[&card], "doctor", 0).contains("Kernels compile here, and run on the GPU."));
+}
+
+#[test]
+fn a_card_that_cannot_be_used_is_told_why() {
+    let unheard_of = driver((99, 9), 99);
+    for (line, status) in [("compile swiglu", 1), ("doctor", 0)] {
+        let report = printed(&[&unheard_of], line, status);
+        assert!(report.contains("cannot compile for sm_999; install") && !report.contains("and run on"), "{report}");
+    }
+    assert!(printed(&[&driver((7, 5), 64)], "doctor", 0).contains("is sm_75; grouptile needs sm_80 or newer"));
+    assert!(printed(&[&driver((13, 0), 64)], "doctor", 0).contains("65536 bytes of shared memory, not 101376"));
+}

@@ -1,0 +1,34 @@
+// A stand-in for NVIDIA's driver, with one card of compute capability MAJOR.MINOR and SHARED bytes of shared memory a
+// block. It can be opened and described, and runs nothing. With STUB, it answers as the toolkit's stub does.
+#include <stdlib.h>
+#include <string.h>
+
+#ifdef STUB
+int cuInit(unsigned flags) { return 34; }  // CUDA_ERROR_STUB_LIBRARY
+#else
+int cuInit(unsigned flags) { return 0; }
+#endif
+
+int cuGetErrorString(int error, const char** text) { return *text = "CUDA driver is a stub library", 0; }
+int cuDeviceGetCount(int* count) { return *count = 1, 0; }
+int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, 0; }
+int cuDeviceGetName(char* name, int length, int device) { return strncpy(name, "Stand-in", length), 0; }
+int cuDevicePrimaryCtxRetain(void** context, int device) { return *context = context, 0; }
+int cuCtxPushCurrent_v2(void* context) { return 0; }
+int cuCtxPopCurrent_v2(void** context) { return 0; }
+int cuThreadExchangeStreamCaptureMode(int* mode) { return 0; }
+int cuMemHostAlloc(void** block, size_t bytes, unsigned flags) { return *block = malloc(bytes), 0; }
+
+int cuDeviceGetAttribute(int* value, int attribute, int device) {
+    switch (attribute) {
+        case 16: return *value = 7, 0;       // MULTIPROCESSOR_COUNT
+        case 75: return *value = MAJOR, 0;   // COMPUTE_CAPABILITY_MAJOR
+        case 76: return *value = MINOR, 0;   // COMPUTE_CAPABILITY_MINOR
+        case 97: return *value = SHARED, 0;  // MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+        default: return 1;
+    }
+}
+
+// These only have to exist.
+void cuTensorMapEncodeTiled(void) {}
+void cuStreamGetId(void) {}
