@@ -1,6 +1,6 @@
 """Fused, deterministic grouped GEMMs for mixture-of-experts layers, generated from a few lines of text."""
 
-from . import _native, _transformers_hook, nn
+from . import _import_hooks, _native, nn
 from ._epilogue import Bound, Epilogue
 from ._expert import expert_mlp
 from ._functional import apply, grouped_linear, grouped_wgrad, offsets
@@ -23,7 +23,7 @@ gelu_tanh = Epilogue.built_in("gelu_tanh")
 silu = Epilogue.built_in("silu")
 relu = Epilogue.built_in("relu")
 
-_transformers_hook.install()
+_import_hooks.install()
 
 __all__ = [
     "Bound",

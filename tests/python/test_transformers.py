@@ -1,83 +1,16 @@
 """grouptile as the experts of transformers' models, against their own eager experts."""
 
 import copy
-import subprocess
-import sys
 
 import pytest
 import torch
 from activations import EXAMPLES
+from hf_models import EXPERTS, FAMILIES, FFN, FIRST, HIDDEN, LEARNED, assert_same, build, experts_of, python, step
 from torch.overrides import TorchFunctionMode
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 import grouptile as gt
 from grouptile.transformers import experts_forward, set_activation, set_precision
-
-EXPERTS, HIDDEN, FFN, VOCABULARY = 8, 64, 48, 96
-LAYERS = {"num_hidden_layers": 2, "intermediate_size": FFN}
-FAMILIES = {
-    "mixtral": LAYERS | {"num_local_experts": EXPERTS},
-    "qwen3_moe": LAYERS | {"num_experts": EXPERTS, "moe_intermediate_size": FFN, "norm_topk_prob": True},
-    "olmoe": LAYERS | {"num_experts": EXPERTS},
-    "gpt_oss": LAYERS | {"num_local_experts": EXPERTS},
-    "nemotron_h": {
-        "layers_block_type": ["moe", "full_attention", "moe"],
-        "n_routed_experts": EXPERTS,
-        "moe_intermediate_size": FFN,
-        "moe_shared_expert_intermediate_size": FFN,
-    },
-}
-COMMON = {
-    "vocab_size": VOCABULARY,
-    "hidden_size": HIDDEN,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "num_experts_per_tok": 2,
-    "pad_token_id": None,
-    "eos_token_id": None,
-    "initializer_range": 0.1,  # so that the activations leave their linear range
-    "use_cache": False,
-}
-LEARNED = gt.Epilogue("""
-epilogue learned(acc[row, 2*col], beta, gain[group, col], shift[2*col], lift = 0) {
-    let gate, up = acc + shift
-    out h[row, col] = gain * gate * sigmoid(beta * gate) * (up + lift)
-}""")
-FIRST = {"beta": 1.0, "gain": 1.0, "shift": 0.0}  # at which it is SwiGLU
-
-
-def experts_of(model):
-    return [module for name, module in model.named_modules() if name.endswith(".experts")]
-
-
-def build(family, implementation, **changes):
-    torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **(COMMON | FAMILIES[family] | changes))
-    model = AutoModelForCausalLM.from_config(config, experts_implementation=implementation, attn_implementation="eager")
-    if family == "gpt_oss":  # its biases start at zero, and its own limit would clamp nothing
-        for experts in experts_of(model):
-            experts.alpha, experts.limit = 1.3, 1.5
-            torch.nn.init.normal_(experts.gate_up_proj_bias, std=0.1)
-            torch.nn.init.normal_(experts.down_proj_bias, std=0.1)
-    return model
-
-
-def step(model, batch=2):
-    """The logits and every gradient, in float32."""
-    tokens = torch.randint(VOCABULARY, (batch, 37), generator=torch.Generator().manual_seed(1)).to(model.device)
-    model.zero_grad()
-    output = model(tokens, labels=tokens)
-    output.loss.backward()
-    gradients = {name: parameter.grad.float() for name, parameter in model.named_parameters()}
-    return {"logits": output.logits.detach().float()} | gradients
-
-
-def assert_same(ours, theirs):
-    for name, expected in theirs.items():
-        assert expected.any(), name
-        error = (ours[name] - expected).abs().max() / expected.abs().max()
-        assert error < 2e-5, name
 
 
 @pytest.mark.parametrize(
@@ -88,6 +21,7 @@ def assert_same(ours, theirs):
         *(("nemotron_h", {"mlp_hidden_act": name}) for name in ("silu", "swish", "gelu", "relu")),
         *(("nemotron_h", {"mlp_hidden_act": name}) for name in ("gelu_new", "gelu_pytorch_tanh")),
         ("nemotron_h", {"moe_latent_size": 24}),
+        ("lfm2_moe", {"num_dense_layers": 0, "layer_types": ["full_attention"] * 2, "moe_intermediate_size": FFN}),
     ],
     ids=str,
 )
@@ -230,6 +164,7 @@ def test_no_other_implementation_runs_the_old_activation_after_a_swap(family, im
         (LEARNED, {"betta": 1.0}, "no input `betta`"),
         (LEARNED(beta=2.0), FIRST, "`beta` is learnable and also bound"),
         (LEARNED, FIRST | {"gain": torch.ones(3)}, r"`gain` does not broadcast to \[8, 48\]"),
+        (LEARNED, FIRST | {"gain": torch.ones(FFN, device="meta")}, "`gain` is on the meta device"),
         (gt.swiglu, {"prob": 1.0}, "`prob` varies by row"),
         (EXAMPLES / "statistics.gt", {}, "several outputs"),
     ],
@@ -258,8 +193,7 @@ def test_a_model_without_experts_is_refused():
 def test_importing_grouptile_registers_it_in_any_order(imports):
     registry = "from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS as known"
     script = f"import sys; {imports}; {registry}; print(known['grouptile'].__module__)"
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert done.stdout == "grouptile.transformers\n", done.stderr
+    assert python(script) == "grouptile.transformers\n"
 
 
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])

@@ -1,0 +1,11 @@
+"""Plugs grouptile into transformers if and when that is imported, which takes seconds and is not ours to do."""
+
+from __future__ import annotations
+
+import wrapt
+
+
+def install() -> None:
+    wrapt.register_post_import_hook("grouptile.transformers._hooks:register", "transformers.integrations.moe")
+    wrapt.register_post_import_hook("grouptile.transformers._hooks:extend_models", "transformers.modeling_utils")
+    wrapt.register_post_import_hook("grouptile.transformers._hooks:extend_fusions", "transformers.fusion_mapping")

@@ -1,0 +1,12 @@
+"""`experts_implementation="grouptile"` for Hugging Face transformers.
+
+No file here imports transformers, because `_hooks` is loaded while transformers is only partly imported.
+"""
+
+from ._activation import Activation
+from ._forward import experts_forward
+from ._setters import set_activation, set_precision
+
+__all__ = ["Activation", "experts_forward", "set_activation", "set_precision"]
+
+Activation.__module__ = experts_forward.__module__ = __name__  # pickles name them by their public path

@@ -1,0 +1,121 @@
+"""An epilogue in the place of a layer's activation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import Bound, Epilogue
+from .._epilogue import bound
+from .._learnable import LearnableInputs, learnable_dtype
+from ._layers import device_of, sizes_of
+
+Value = Tensor | float
+
+
+class Activation(LearnableInputs):
+    """An epilogue as the `act_fn` of an experts module. Its parameters are the epilogue's learnable inputs."""
+
+    def __init__(self, act: Bound) -> None:
+        super().__init__()
+        self._act = act
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "_initial" not in state:  # version 0.1.0 pickled only the parameters, in the weights' type
+            for parameter in self.parameters():
+                parameter.data = parameter.data.to(learnable_dtype(parameter.dtype))
+            self._initial = {name: parameter.detach().clone() for name, parameter in self.named_parameters()}
+
+    def forward(self, device: torch.device | Tensor) -> Bound:  # type: ignore[override]
+        """The epilogue with its inputs on `device`. The other experts implementations pass their product instead."""
+        epilogue, inputs = self._act
+        if isinstance(device, Tensor):
+            raise RuntimeError(f'the activation `{epilogue.name}` needs `experts_implementation="grouptile"`')
+        fixed = {name: value.to(device) if isinstance(value, Tensor) else value for name, value in inputs.items()}
+        return Bound(epilogue, fixed | super().forward())
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Activation:
+        was_meta = any(parameter.is_meta for parameter in self.parameters())
+        super()._apply(fn, recurse)
+        if was_meta:
+            self.reset_parameters()
+        for name, value in self._act.inputs.items():
+            if isinstance(value, Tensor):
+                self._move_input(name, fn(value.new_empty(0)).device)
+        return self
+
+    def _move_input(self, name: str, device: torch.device) -> None:
+        """Saves a copy at each call. A tensor that its owner trains stays that tensor, and none loses its data."""
+        value = self._act.inputs[name]
+        if isinstance(value, Tensor) and not value.requires_grad and device.type != "meta":
+            self._act = Bound(self._act.epilogue, self._act.inputs | {name: value.to(device)})
+
+    def _initialize(self, device: torch.device) -> None:
+        """Sets up what a checkpoint has not. transformers marks whatever it has loaded or initialised."""
+        for name in self._act.inputs:
+            self._move_input(name, device)
+        for name, parameter in self.named_parameters():
+            if not any(getattr(each, "_is_hf_initialized", False) for each in (self, parameter)):
+                self._reset(name)
+
+    def extra_repr(self) -> str:
+        return self._act.epilogue.name
+
+
+def has_epilogue(layer: Any) -> bool:
+    """Whether `act_fn` is an `Activation`, or a wrapper such as PEFT's that passes on its attributes."""
+    return hasattr(getattr(layer, "act_fn", None), "_act")
+
+
+def install(activation: Activation, layer: Any) -> None:
+    layer.act_fn = activation
+    layer._apply_gate = activation.forward  # or another implementation would run gpt-oss's old gate unnoticed
+
+
+def activation_for(layer: Any, act: Epilogue | Bound, learnable: Mapping[str, Any]) -> Activation:
+    """`act` with parameters of the sizes that `layer` gives its axes."""
+    act = bound(act)
+    epilogue, axes = act.epilogue, act.epilogue._input_axes
+    if len(epilogue.outputs) > 1:
+        raise ValueError(f"`{epilogue.name}` has several outputs, and transformers has a place for one")
+    product, needed = epilogue.inputs[0], "2*col" if layer.has_gate else "col"
+    if axes[product][-1] != needed:
+        kind = "gated" if layer.has_gate else "not gated"
+        raise ValueError(f"`{type(layer).__name__}` is {kind}, so `{epilogue.name}` needs `{product}[row, {needed}]`")
+    epilogue(**learnable)  # refuses a name that is no input
+    for name, value in (*act.inputs.items(), *learnable.items()):
+        if isinstance(value, Tensor) and value.is_meta:
+            raise ValueError(f'the value of `{name}` is on the meta device; make that tensor with `device="cpu"`')
+    for name, value in act.inputs.items():
+        if not isinstance(value, Tensor | Real):
+            raise TypeError(f"`act` binds `{name}` to a {type(value).__name__}; expected a number or a tensor")
+
+    groups, _, ffn = sizes_of(layer)
+    extents = {"group": groups, "col": ffn, "2*col": 2 * ffn}
+    like = torch.empty(0, dtype=layer.down_proj.dtype, device=device_of(layer))
+    activation = Activation(act).train(layer.training)
+    for name, value in learnable.items():
+        if name in act.inputs:
+            raise ValueError(f"`{name}` is learnable and also bound in `act`; keep one")
+        if "row" in axes[name]:
+            raise ValueError(f"`{name}` varies by row, so it cannot be learnable")
+        shape = [extents[axis] for axis in axes[name]] or [1]  # FSDP shards no parameter without a dimension
+        activation.add_input(name, shape, _first_value(name, value, shape), like)
+    activation._is_hf_initialized = not like.is_meta
+    return activation
+
+
+def _first_value(name: str, value: Any, shape: list[int]) -> Value:
+    if isinstance(value, Real):
+        return float(value)
+    tensor = torch.as_tensor(value, dtype=torch.float64, device="cpu")
+    try:
+        tensor.expand(shape)
+    except RuntimeError:
+        raise ValueError(f"the first value of `{name}` does not broadcast to {shape}") from None
+    return tensor

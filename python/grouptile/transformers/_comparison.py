@@ -1,0 +1,95 @@
+"""Compares grouptile with an experts class's own forward, which may do more than the interface's flags say."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
+
+from ._activation import has_epilogue
+from ._layers import sizes_of
+
+_SCALES = (0.05, 1.0, 30.0)  # of the tokens: where an epsilon counts, where activations curve, and where they clamp
+_TOKENS, _TOP, _HIDDEN, _FFN = 2, 2, 16, 12
+_TOLERANCE = 1e-4  # of a token's largest output, in float32
+
+
+def compare_with_own_forward(layer: Any, ours: Callable[..., Tensor]) -> None:
+    """Raises `ValueError` unless `ours(layer, tokens, ids, weights)` is what the layer's class computes.
+
+    Both run on a small float32 copy on the CPU, with random weights, so the real ones can be anywhere. They run on a
+    new thread, out of reach of the caller's autograd, autocast, default device and dispatch modes.
+    """
+    name, advice = type(layer).__name__, "choose another `experts_implementation`"
+    try:
+        with ThreadPoolExecutor(1) as thread:
+            error = thread.submit(_relative_error, layer, ours).result()
+    except Exception as cause:
+        raise ValueError(f"grouptile cannot compare `{name}` with its own forward ({cause}); {advice}") from cause
+    if not error <= _TOLERANCE:
+        raise ValueError(
+            f"`{name}` computes something that grouptile does not: on a small test, its own forward differs "
+            f"by {error:.2g} of the largest output; {advice}"
+        )
+
+
+@torch.no_grad()
+def _relative_error(layer: Any, ours: Callable[..., Tensor]) -> float:
+    generator = torch.Generator().manual_seed(0)
+    _, hidden, ffn = sizes_of(layer)
+    # An attribute is taken for a size by its value, so sizes that are equal stay equal.
+    small = _small_copy(layer, {hidden: _HIDDEN, ffn: _FFN, 2 * ffn: 2 * _FFN}, generator)
+    if has_epilogue(layer):
+        small.act_fn, small._apply_gate = nn.SiLU(), partial(_swiglu, small.is_concatenated)
+
+    groups, hidden, _ = sizes_of(small)
+    scales = torch.tensor(_SCALES, dtype=torch.float32).repeat_interleave(_TOKENS)[:, None]
+    tokens = scales * torch.randn(len(scales), hidden, dtype=torch.float32, generator=generator)
+    weights, ids = torch.rand(len(scales), groups, dtype=torch.float32, generator=generator).topk(min(_TOP, groups))
+    weights *= torch.rand(weights.shape, dtype=torch.float32, generator=generator) + 0.5
+
+    found = ours(small, tokens, ids, weights)
+    # The method that the interface wraps. A subclass's code around it runs under every implementation.
+    forwards = [vars(cls)["forward"] for cls in type(small).__mro__ if "forward" in vars(cls)]
+    own_forward = next((each for each in forwards if hasattr(each, "__wrapped__")), forwards[0])
+    with torch.random.fork_rng(devices=[]):
+        expected = own_forward(small, tokens, ids, weights)
+    return float(((found - expected).abs().amax(1) / expected.abs().amax(1).clamp(min=1e-30)).max())
+
+
+def _small_copy(module: nn.Module, smaller: Mapping[int, int], generator: torch.Generator) -> Any:
+    """The module without its hooks, with each size made `smaller`, and with random tensors."""
+
+    def shrunk(value: Any) -> Any:
+        if isinstance(value, nn.Module):
+            return _small_copy(value, smaller, generator)
+        if isinstance(value, Tensor):
+            shape = [smaller.get(size, size) for size in value.shape]
+            if not value.is_floating_point():
+                return torch.zeros(shape, dtype=value.dtype)
+            return torch.randn(shape, dtype=torch.float32, generator=generator) / 3
+        return smaller.get(value, value) if type(value) is int else value
+
+    small: Any = object.__new__(type_before_parametrizations(module))
+    nn.Module.__init__(small)
+    members: dict[str, Any] = vars(module) | module._parameters | module._buffers | module._modules
+    # A parametrisation keeps the shape of its tensor, and computing it could launch a kernel.
+    members |= {name: each.original for name, each in members.pop("parametrizations", {}).items()}
+    for name in sorted(members.keys() - vars(small).keys() - {"forward"}):
+        vars(small)[name] = None if name == "act_fn" and has_epilogue(module) else shrunk(members[name])
+    if hasattr(getattr(module, "config", None), "_experts_implementation"):
+        small.config = copy.copy(module.config)
+        vars(small.config).update({name: shrunk(value) for name, value in vars(module.config).items()})
+        small.config._experts_implementation_internal = "eager"
+    return small
+
+
+def _swiglu(is_concatenated: bool, product: Tensor) -> Tensor:
+    gate, up = product.chunk(2, dim=-1) if is_concatenated else (product[..., ::2], product[..., 1::2])
+    return nn.functional.silu(gate) * up

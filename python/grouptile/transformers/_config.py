@@ -1,0 +1,173 @@
+"""Records the activation and precision of a model's experts in its config, and restores them from there.
+
+The record is `config.grouptile`, on the config that the experts belong to. It is JSON, with any of these keys:
+
+    epilogue   the text
+    inputs     [name, value] for each bound input
+    learnable  [name, first value] for each learnable input, in the order of the parameters
+    precision  its name
+
+A value is a number, or {"dtype": name, "data": nested lists}.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import Epilogue
+from ..nn import Experts
+from ._activation import Value, activation_for, has_epilogue, install
+from ._layers import is_experts
+
+Record = dict[str, Any]
+
+_WRITTEN = ("grouptile", "experts_implementation", "fusion_config")  # the attributes of a config that we write
+
+
+def record_of(config: Any) -> Record:
+    return vars(config).get("grouptile") or {}
+
+
+def configs_in(config: Any) -> list[Any]:
+    """`config` and all that are nested in it."""
+    return [config, *(each for inner in _sub_configs(config).values() for each in configs_in(inner))]
+
+
+def _sub_configs(config: Any) -> dict[str, Any]:
+    found = {key: getattr(config, key, None) for key in config.sub_configs}
+    return {key: inner for key, inner in found.items() if hasattr(inner, "sub_configs")}
+
+
+def _layers_by_config(model: Any) -> list[tuple[Any, list[Any]]]:
+    """Each config that is saved with the model, and the layers of experts to which it is the nearest of those."""
+    found: dict[int, tuple[Any, list[Any]]] = {id(config): (config, []) for config in configs_in(model.config)}
+
+    def visit(module: Any, layers: list[Any]) -> None:
+        _, layers = found.get(id(vars(module).get("config")), (None, layers))
+        if is_experts(module):
+            layers.append(module)
+        for child in module.children():
+            visit(child, layers)
+
+    visit(model, found[id(model.config)][1])
+    return list(found.values())
+
+
+def record(model: Any) -> None:
+    """Makes the model's config say what its experts do now."""
+    for config, layers in _layers_by_config(model):
+        vars(config).pop("grouptile", None)
+        if layers and (described := _describe(layers[0])):
+            config.grouptile = described
+    _require_grouptile(model.config)
+
+
+@contextmanager
+def recorded(model: Any) -> Iterator[None]:
+    """`record` for the length of a save. The config then goes back, as another model may share it."""
+    for _, layers in _layers_by_config(model):
+        # The first values of learnable inputs may differ, since the checkpoint has the current ones.
+        kinds = [each | {"learnable": list(dict(each.get("learnable", ())))} for each in map(_describe, layers)]
+        if any(repr(kind) != repr(kinds[0]) for kind in kinds):
+            raise ValueError(
+                f"the experts of `{type(model).__name__}` differ in activation or precision, and their config can "
+                "record only one of each; call `set_activation` and `set_precision` on the whole model, or save its "
+                "`state_dict()`"
+            )
+    before = [(vars(config), dict(vars(config))) for config in configs_in(model.config)]
+    record(model)
+    try:
+        yield
+    finally:
+        for attributes, old in before:
+            for key in _WRITTEN:
+                attributes.pop(key, None)
+            attributes.update({key: old[key] for key in _WRITTEN if key in old})
+
+
+def _describe(layer: Any) -> Record:
+    described: Record = {}
+    if has_epilogue(layer):
+        epilogue, inputs = layer.act_fn._act
+        described = {"epilogue": str(epilogue), "inputs": _encode(inputs), "learnable": _encode(layer.act_fn._initial)}
+    precision = getattr(layer, "_grouptile_precision", None)
+    if precision is not None and layer.config._experts_implementation == "grouptile":
+        described["precision"] = precision
+    return described
+
+
+def _require_grouptile(config: Any) -> str | dict[str, Any]:
+    """Makes a config that has an epilogue, or holds one that has, fail to load where grouptile is not imported.
+
+    transformers refuses an experts implementation that it does not know. That alone would not do, as the caller can
+    ask for another. So the config also lists grouptile as a fusion, which `from_pretrained` checks in any case.
+    """
+    inner = {key: needed for key, each in _sub_configs(config).items() if (needed := _require_grouptile(each))}
+    implementation = "grouptile" if "epilogue" in record_of(config) else inner
+    fusions = dict(vars(config).get("fusion_config") or {})
+    if implementation:
+        config.experts_implementation, config.fusion_config = implementation, fusions | {"grouptile": True}
+    elif fusions.pop("grouptile", False):
+        vars(config).pop("experts_implementation", None)
+        config.fusion_config = fusions
+        if not fusions:
+            del config.fusion_config
+    return implementation
+
+
+def restore(model: Any) -> None:
+    """Gives the experts of a model that is being built what its config records."""
+    if not any(map(record_of, configs_in(model.config))):
+        return
+    for config, layers in _layers_by_config(model):
+        # A model inside this one has restored its own layers.
+        layers = [layer for layer in layers if not has_epilogue(layer) and not hasattr(layer, "_grouptile_precision")]
+        if layers and record_of(config):
+            try:
+                _restore_layers(layers, **record_of(config))
+            except (TypeError, ValueError, KeyError, RuntimeError) as error:
+                raise ValueError(f"cannot restore the `grouptile` entry of the model's config: {error}") from error
+    _require_grouptile(model.config)  # reading a config consumes `experts_implementation`
+
+
+def _restore_layers(
+    layers: list[Any], epilogue: str | None = None, inputs: Any = (), learnable: Any = (), precision: str | None = None
+) -> None:
+    check_precision(precision)
+    if epilogue is not None:
+        act, first_values = Epilogue(epilogue)(**_decode(inputs)), _decode(learnable)
+        for layer in layers:
+            install(activation_for(layer, act, first_values), layer)
+    for layer in layers:
+        layer._grouptile_precision = precision
+        if layer.config._experts_implementation is None:  # a config with no model of its own, so no default either
+            layer.config._experts_implementation = "grouptile"
+
+
+def check_precision(precision: str | None) -> None:
+    Experts(1, 1, 1, precision=precision, device="meta")  # refuses an unknown one
+
+
+def _encode(values: Mapping[str, Value]) -> list[list[Any]]:
+    def encoded(value: Value) -> Any:
+        if isinstance(value, Tensor):
+            return {"dtype": str(value.dtype).removeprefix("torch."), "data": value.tolist()}
+        return float(value)
+
+    return [[name, encoded(value)] for name, value in values.items()]
+
+
+def _decode(pairs: Any) -> dict[str, Value]:
+    def decoded(value: Any) -> Value:
+        if not isinstance(value, dict):
+            return float(value)
+        if not isinstance(dtype := vars(torch).get(value["dtype"]), torch.dtype):
+            raise ValueError(f"unknown dtype `{value['dtype']}`")
+        return torch.tensor(value["data"], dtype=dtype, device="cpu")
+
+    return {name: decoded(value) for name, value in pairs}

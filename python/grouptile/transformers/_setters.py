@@ -1,0 +1,46 @@
+"""Changes the activation or the precision of a model's experts."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from .. import Bound, Epilogue
+from . import _config
+from ._activation import Value, activation_for, install
+from ._layers import experts_of
+
+
+def set_activation(
+    model: Any, act: Epilogue | Bound | str | os.PathLike[str], *, learnable: Mapping[str, Value] | None = None
+) -> list[nn.Parameter]:
+    """Gives all of a model's routed experts the activation `act`, an epilogue or a `.gt` file, and selects grouptile.
+
+    `learnable` gives inputs of `act` their first values. Each becomes a parameter of every experts module, named
+    `act_fn.NAME` and shaped by its axes. They are returned. The config records the change, so `from_pretrained`
+    restores it. After an error the model is as it was.
+    """
+    act = Epilogue.load(act) if isinstance(act, (str, os.PathLike)) else act
+    layers = experts_of(model)
+    activations = [activation_for(layer, act, learnable or {}) for layer in layers]
+    model.set_experts_implementation("grouptile")
+    for layer, activation in zip(layers, activations):
+        install(activation, layer)
+    _config.record(model)
+    return [parameter for activation in activations for parameter in activation.parameters()]
+
+
+def set_precision(model: Any, precision: str | None) -> None:
+    """Runs all of a model's routed experts in a `precision` of `moe`'s, or in none, and selects grouptile.
+
+    The config records the change, so `from_pretrained` restores it.
+    """
+    _config.check_precision(precision)
+    layers = experts_of(model)
+    model.set_experts_implementation("grouptile")
+    for layer in layers:
+        layer._grouptile_precision = precision
+    _config.record(model)
