@@ -21,25 +21,27 @@
 //! ```
 //!
 //! Inside, each stage is a module that knows nothing of those after it:
-//! `syntax` → `check` → `ir` (→ `grad`) → `plan` → `emit` → [`jit`] → [`gpu`] (→ [`tune`]).
+//! `syntax` → `check` → `ir` (→ `grad`) → `codegen` → `backend` → [`jit`] → [`gpu`] (→ [`tune`]).
 
+mod backend;
 mod call;
 pub mod cli;
+mod codegen;
 mod common;
 pub mod cpu;
 mod driver;
-mod emit;
 pub mod gpu;
 mod ir;
 pub mod jit;
 mod lang;
-mod plan;
 #[cfg(feature = "python")]
 mod python;
 pub mod quant;
 pub mod tune;
 
+pub use backend::TileOrder;
 pub use call::{Call, Operand, Options};
+pub use codegen::{Plan, Tile};
 pub use common::arch::Arch;
 pub use common::dtype::DType;
 pub use common::error::{Error, Result};
@@ -48,4 +50,3 @@ pub use common::schedule::{Kernel, Reduce, Schedule};
 pub use common::tensor::Tensor;
 pub use ir::{Across, Along, Axes, Input, Output, Reduction};
 pub use lang::epilogue::{Backward, Epilogue};
-pub use plan::{Itinerary, Plan, Tile};

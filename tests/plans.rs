@@ -2,7 +2,7 @@
 
 mod support;
 
-use grouptile::{Call, DType, Epilogue, Itinerary, Kernel, Plan, Tensor};
+use grouptile::{Call, DType, Epilogue, Kernel, Plan, Tensor, TileOrder};
 use proptest::prelude::*;
 use proptest::sample::select;
 use support::programs::{program, seeded};
@@ -66,7 +66,7 @@ proptest! {
         let ends: Vec<usize> = (1..=sizes.len()).map(|count| sizes[..count].iter().sum()).collect();
         for order in orders() {
             let call = call(kernel, &format!("{lines}\norder {order}"), &sizes, n);
-            let mut tiles = Itinerary::new(&call, &ends, sms).unwrap().tiles;
+            let mut tiles = TileOrder::new(&call, &ends, sms).unwrap().tiles;
             tiles.sort_by_key(|tile| (tile.group, tile.rows.start, tile.cols.start));
             // Sorted, they must lie edge to edge.
             let mut tiles = tiles.into_iter().peekable();
@@ -90,10 +90,10 @@ proptest! {
     #[test]
     fn the_planned_schedule_gives_the_same_kernel(kernel in select(Kernel::ALL), lines in lines(), order in prop::option::of(select(orders()))) {
         let asked = call(kernel, &format!("{lines}\n{}", order.map_or(String::new(), |order| format!("order {order}"))), &[5, 300], 512);
-        let planned = Itinerary::new(&asked, &[5, 305], 132).unwrap();
+        let planned = TileOrder::new(&asked, &[5, 305], 132).unwrap();
         let pasted = call(kernel, &format!("schedule swiglu.{kernel} {{\n{}}}", planned.lines), &[5, 300], 512);
         prop_assert!(Plan::new(&pasted).unwrap().emit() == Plan::new(&asked).unwrap().emit());
-        prop_assert_eq!(Itinerary::new(&pasted, &[5, 305], 132).unwrap(), planned);
+        prop_assert_eq!(TileOrder::new(&pasted, &[5, 305], 132).unwrap(), planned);
     }
 
     #[test]
@@ -120,7 +120,7 @@ fn sizes_do_not_reach_the_cuda() {
 #[test]
 fn the_cost_model_picks_the_cluster_by_the_width() {
     for (n, cluster) in [(128, 1), (256, 2), (384, 1), (640, 2), (1856, 2)] {
-        let planned = Itinerary::new(&call(Kernel::Fc2, "backend hopper", &[300], n), &[300], 132).unwrap();
+        let planned = TileOrder::new(&call(Kernel::Fc2, "backend hopper", &[300], n), &[300], 132).unwrap();
         assert!(planned.lines.contains(&format!("cluster {cluster}")), "{n}: {}", planned.lines);
     }
 }

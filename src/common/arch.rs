@@ -1,10 +1,9 @@
-//! The cards that kernels are built for, and the back end that builds them.
+//! The cards that kernels are built for.
 
 use std::fmt;
 use std::str::FromStr;
 
 use crate::common::error::refuse;
-use crate::common::schedule::Backend;
 use crate::{Error, Result};
 
 const KIB: u32 = 1024;
@@ -74,20 +73,6 @@ impl Arch {
     pub(crate) fn shared_bytes(self, blocks: u32) -> u32 {
         self.row().2 * KIB / blocks - KIB
     }
-
-    /// Whether a multiprocessor has too little shared memory for two blocks of a GEMM.
-    pub(crate) fn is_cramped(self) -> bool {
-        self.shared_bytes(2) <= 80 * KIB
-    }
-
-    /// The back end that is asked for, or else the fastest for this card.
-    pub(crate) fn backend(self, asked: Option<Backend>) -> Result<Backend> {
-        match (asked, self) {
-            (None | Some(Backend::Hopper), Self::Sm90) => Ok(Backend::Hopper),
-            (Some(Backend::Hopper), _) => refuse!(Plan, "the back end `hopper` needs sm_90a, and this is {self}"),
-            _ => Ok(Backend::Portable),
-        }
-    }
 }
 
 impl fmt::Display for Arch {
@@ -130,6 +115,5 @@ mod tests {
     fn an_unknown_card_is_given_no_more_than_any_known_one() {
         let unknown = Arch::of(13, 0).unwrap();
         assert_eq!(KNOWN.map(|row| row.0.shared_bytes(1)).into_iter().min(), Some(unknown.shared_bytes(1)));
-        assert_eq!(unknown.backend(None).unwrap(), Backend::Portable);
     }
 }

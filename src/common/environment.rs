@@ -2,7 +2,7 @@
 //! the result down.
 
 use super::error::refuse;
-use super::schedule::Backend;
+use super::schedule::BackendName;
 use crate::Result;
 
 /// What the variables say. The default is that none is set.
@@ -11,7 +11,7 @@ pub struct Environment {
     /// `GROUPTILE_DETERMINISTIC=1`, or `NVTE_ALLOW_NONDETERMINISTIC_ALGO=0`.
     pub deterministic: bool,
     /// `GROUPTILE_BACKEND`
-    pub backend: Option<Backend>,
+    pub backend: Option<BackendName>,
     /// `GROUPTILE_TUNED=0`
     pub untuned: bool,
 }

@@ -34,7 +34,7 @@ word_enum! {
 }
 
 word_enum! {
-    pub enum Backend ("back end") {
+    pub enum BackendName ("back end") {
         Hopper = "hopper",
         Portable = "portable",
     }
@@ -160,7 +160,7 @@ macro_rules! lines {
 }
 
 lines! {
-    backend: Backend,
+    backend: BackendName,
     tile: TileShape,
     heights: Heights,
     consumers: Consumers,

@@ -1,9 +1,9 @@
 //! Describes quantised tensors to kernels, as `[matrix][line][depth]` with their blocks along the depth.
 
-use super::layout::{ALIGNMENT, Address, Dimension, Workspace};
 use super::parameters::Draft;
+use crate::codegen::helpers::QUANTIZE_SIDE;
+use crate::codegen::layout::{ALIGNMENT, Address, Dimension, Workspace};
 use crate::common::error::refuse;
-use crate::emit::QUANTIZE_SIDE;
 use crate::quant::{Format, Quantized};
 use crate::{Result, Tensor};
 
@@ -63,7 +63,7 @@ pub fn in_workspace(
     layout.try_map("", &mut |_, part| Ok(part.with_data(workspace.take(part.span().next_multiple_of(ALIGNMENT)))))
 }
 
-/// The matrices that a weight gradient's quantised operand has: see `templates/quantized/operands.cu`.
+/// The matrices that a weight gradient's quantised operand has: see `codegen/templates/quantized/operands.cu`.
 pub fn grouped_matrices(rows: usize, groups: usize) -> usize {
     rows / QUANTIZE_SIDE + groups
 }

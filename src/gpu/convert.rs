@@ -5,13 +5,13 @@ use std::sync::Arc;
 use super::coded::{self, Given, stack};
 use super::kernels::Helper;
 use super::launch::{Launch, Step};
-use super::layout::{ALIGNMENT, Address, Dimension, Workspace};
 use super::parameters::Draft;
 use super::{DevicePtr, Gpu};
+use crate::codegen::Backend;
+use crate::codegen::helpers::{Direction, ELEMENTS_PER_WARP, QUANTIZE_SIDE, Quantizer, THREADS};
+use crate::codegen::layout::{ALIGNMENT, Address, Dimension, Workspace};
 use crate::common::environment::Environment;
-use crate::common::schedule::Backend;
 use crate::driver::Grid;
-use crate::emit::{Direction, QUANTIZE_SIDE, Quantizer, REPACK_RUN, REPACK_THREADS};
 use crate::quant::{self, Format, Quantized};
 use crate::{DType, Result, Tensor};
 
@@ -45,7 +45,7 @@ impl<'a> Source<'a> {
 /// Adds the steps of conversions to those of a launch.
 pub struct Converter<'a> {
     pub gpu: &'a Gpu,
-    pub backend: Backend,
+    pub backend: &'static dyn Backend,
     pub workspace: &'a mut Workspace,
     pub steps: &'a mut Vec<Step>,
 }
@@ -121,7 +121,7 @@ impl Gpu {
     ) -> Result<Launch> {
         let layout = quant::layout_for(x, format, tensor_scale)?;
         let (mut workspace, mut steps) = (Workspace::default(), Vec::new());
-        let backend = self.arch().backend(Environment::read()?.backend)?;
+        let backend = crate::backend::select(self.arch(), Environment::read()?.backend)?;
         let tensor_scale = tensor_scale.map(|scale| Given::Tensor(given(scale)));
         Converter { gpu: self, backend, workspace: &mut workspace, steps: &mut steps }.quantize(
             &Source::whole("x", &given(x)),
@@ -151,8 +151,8 @@ impl Gpu {
             length,
             dtype as usize,
         ]);
-        let warps = matrices * lines * length.div_ceil(REPACK_RUN as usize);
-        let grid = Grid { blocks: warps.div_ceil(REPACK_THREADS as usize / 32), ..Grid::default() };
+        let warps = matrices * lines * length.div_ceil(ELEMENTS_PER_WARP as usize);
+        let grid = Grid { blocks: warps.div_ceil(THREADS as usize / 32), ..Grid::default() };
         let mut steps = Vec::new();
         if warps > 0 {
             steps.push(Step::Convert {

@@ -9,7 +9,7 @@ use super::{Buffer, DevicePtr, Gpu, Launch, Stream, Timeline};
 use crate::call::{Checked, group_ends};
 use crate::common::environment::Environment;
 use crate::common::error::refuse;
-use crate::{Call, Itinerary, Result, Tensor, Tile};
+use crate::{Call, Result, Tensor, Tile, TileOrder};
 
 /// A call with all of its memory on the GPU.
 pub struct Resident {
@@ -44,7 +44,7 @@ impl Gpu {
     }
 
     /// Runs a GEMM with a kernel that records its walk, and gives the tiles in the order in which they were handed
-    /// out. They should be those of [`Itinerary::new`].
+    /// out. They should be those of [`TileOrder::new`].
     pub fn walk<D: AsRef<[u8]>>(self: &Arc<Self>, call: &Call<D>) -> Result<Vec<Tile>> {
         Ok(self.trace(call)?.0)
     }
@@ -58,7 +58,7 @@ impl Gpu {
         let mut call = crate::cpu::borrowed(call)?;
         (call.options.trace, call.options.arch) = (true, self.arch());
         // Room for twice the expected tiles, so that a surplus shows too. At most four warpgroups share one.
-        let room = 2 * Itinerary::new(&call, &ends(&call)?, self.sms())?.tiles.len() + 1;
+        let room = 2 * TileOrder::new(&call, &ends(&call)?, self.sms())?.tiles.len() + 1;
         let (resident, blank) = (self.upload(&call)?, Timeline::blank(2 * room));
         let (mut order, mut log) = (self.allocate(16 * room)?, self.allocate(blank.len())?);
         order.write(&vec![0; 16 * room])?;

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+pub use crate::codegen::helpers::Helper;
+use crate::codegen::helpers::THREADS;
+use crate::codegen::{Form, KernelKey, Plan};
 use crate::driver::{Device, Function};
 use crate::jit::{self, Key, Once};
-use crate::plan::{Form, Plan, Variant};
-use crate::quant::Format;
-use crate::{Epilogue, Reduce, Result, emit};
+use crate::{Epilogue, Reduce, Result};
 
 /// A kernel that a [`Launch`](super::Launch) enqueues.
 #[derive(Clone, Debug)]
@@ -27,36 +28,27 @@ pub struct Loaded {
     pub about: Launched,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Helper {
-    Repack,
-    SumSlots,
-    Compare,
-    Quantize(emit::Quantizer),
-    Dequantize(Format),
-}
-
 #[derive(Default)]
 pub struct Kernels {
     /// So that a warm call neither plans nor emits.
-    planned: Once<(blake3::Hash, Variant), Arc<(Plan, Loaded)>>,
+    planned: Once<(blake3::Hash, KernelKey), Arc<(Plan, Loaded)>>,
     helpers: Once<Helper, Arc<Loaded>>,
     /// Different variants can come to the same text.
     functions: Once<Key, Function>,
 }
 
 impl Kernels {
-    pub fn planned(&self, device: &Device, epilogue: &Epilogue, variant: Variant) -> Result<Arc<(Plan, Loaded)>> {
-        let key = (epilogue.identity(), variant);
+    pub fn planned(&self, device: &Device, epilogue: &Epilogue, key: KernelKey) -> Result<Arc<(Plan, Loaded)>> {
+        let key = (epilogue.identity(), key);
         self.planned.get_or_try_init(&key, || {
             let plan = Plan::of(epilogue.formula(), key.1.clone())?;
-            let kind = match plan.variant.form {
+            let kind = match plan.key.form {
                 Form::Rows { .. } => "rows",
                 Form::Wgrad => "wgrad",
                 Form::Stored => "apply",
             };
             let mut loaded =
-                self.load(device, &plan.emit(), emit::entry(&plan), kind, plan.threads(), plan.shared_bytes)?;
+                self.load(device, &plan.emit(), plan.entry(), kind, plan.block.threads, plan.shared_bytes())?;
             loaded.about.reduce = plan.reduce();
             Ok(Arc::new((plan, loaded)))
         })
@@ -64,14 +56,7 @@ impl Kernels {
 
     pub fn helper(&self, device: &Device, helper: Helper) -> Result<Arc<Loaded>> {
         self.helpers.get_or_try_init(&helper, || {
-            let (cuda, kind, threads) = match helper {
-                Helper::Repack => (emit::repack(), "repack", emit::REPACK_THREADS),
-                Helper::SumSlots => (emit::sum_slots(), "sum_slots", 32 * emit::SUM_WARPS),
-                Helper::Quantize(quantizer) => (quantizer.emit(), quantizer.kind(), emit::QUANTIZE_THREADS),
-                Helper::Dequantize(format) => (emit::dequantize(format), "dequantize", emit::REPACK_THREADS),
-                Helper::Compare => (include_str!("../../templates/compare.cu").to_owned(), "compare", 256),
-            };
-            self.load(device, &cuda, format!("grouptile_{kind}"), kind, threads, 0).map(Arc::new)
+            self.load(device, &helper.emit(), helper.entry(), helper.kind(), THREADS, 0).map(Arc::new)
         })
     }
 

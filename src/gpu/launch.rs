@@ -4,19 +4,17 @@
 use std::sync::Arc;
 
 use super::kernels::{Launched, Loaded};
-use super::layout::{ALIGNMENT, Address, Layout};
-use super::maps::{Mapper, Role, TensorMap};
 use super::operands::Readied;
-use super::parameters::{Draft, Struct};
+use super::parameters::{Draft, Struct, TensorMap};
 use super::totals::Fold;
 use super::{DevicePtr, Gpu, Stream};
 use crate::call::Sizes;
+use crate::codegen::helpers::{ELEMENTS_PER_WARP, MAX_REDUCTIONS, THREADS};
+use crate::codegen::layout::{ALIGNMENT, Address, Layout};
+use crate::codegen::{Descriptor, LaunchAttributes, Plan, Shape, TmaMap};
 use crate::common::error::refuse;
-use crate::common::schedule::Backend;
 use crate::driver::{Current, Grid};
-use crate::emit::{MAX_FOLDS, REPACK_RUN, REPACK_THREADS};
 use crate::ir::Reduction;
-use crate::plan::{Plan, Shape};
 use crate::{Arch, Result, Tensor};
 
 const NULL: DevicePtr = DevicePtr(0);
@@ -188,17 +186,28 @@ impl Run<'_> {
         whole
     }
 
+    fn describe(&self, descriptor: Descriptor, to: &mut Struct) -> Result<()> {
+        match descriptor {
+            Descriptor::Tma(TmaMap { address, element_bytes, rank, extents, strides, box_extents }) => {
+                let (extents, strides, box_extents) = (&extents[..rank], &strides[1..rank], &box_extents[..rank]);
+                to.map(self.current.tensor_map(self.resolve(address), element_bytes, extents, strides, box_extents)?)
+            }
+            Descriptor::Unused => to.map(TensorMap::default()),
+            Descriptor::Strided { address, strides, width, element_bytes } => {
+                to.pointer(self.resolve(address)).longs(&strides).words(&[width, element_bytes])
+            }
+        };
+        Ok(())
+    }
+
     fn main(&self, Main { kernel, shape, ends, bindings }: &Main) -> Result<Order> {
         let plan = &kernel.0;
-        let map = |layout: &Layout, role: Role, to: &mut Struct| {
-            let (base, zeros) = (self.resolve(layout.address), self.resolve(Address::Zeros));
-            Mapper { current: self.current, layout, base, zeros }.write(plan.variant.backend, role, to)
-        };
+        let backend = plan.key.backend;
         let mut arguments = Struct::default();
         for layout in &bindings.streams {
-            map(layout, Role::Stream, &mut arguments)?;
+            self.describe(backend.aux_descriptor(layout), &mut arguments)?;
         }
-        for (layout, _) in bindings.streams.iter().zip(&plan.dock.streams).filter(|(_, stream)| stream.is_output) {
+        for (layout, _) in bindings.streams.iter().zip(&plan.epilogue.aux).filter(|(_, stream)| stream.is_output) {
             arguments.pointer(self.resolve(layout.address)).longs(&[layout.line.stride * layout.dtype.size()]);
         }
         if let Some(trays) = &bindings.trays {
@@ -220,19 +229,13 @@ impl Run<'_> {
         problem.pointer(self.or_null(*ends)).pointer(self.counter).pointer(self.launch.gpu.scratch.fault());
         problem.words(&[sizes.groups, sizes.rows, sizes.cols, sizes.k, shape.col_tiles, shape.col_sets, shape.band]);
         problem.words(&[shape.cluster as usize]);
-        problem.words(&bindings.places).words(&vec![0; plan.variant.places() + 1 - bindings.places.len()]);
+        problem.words(&bindings.places).words(&vec![0; plan.key.max_indexed_groups() + 1 - bindings.places.len()]);
 
-        let is_hopper = plan.variant.backend == Backend::Hopper;
         let mut parameters = vec![arguments, problem];
-        if let (Some(Readied { layouts, quantized }), Some(ring)) = (&bindings.operands, &plan.ring) {
+        if let Some(Readied { layouts, quantized }) = &bindings.operands {
             let mut operands = Struct::default();
-            for (layout, roles) in layouts.iter().zip(Role::of_operands(plan, ring.step, shape)) {
-                for role in roles {
-                    match role {
-                        Some(role) => map(layout, role, &mut operands)?,
-                        None => _ = operands.map(TensorMap::default()),
-                    }
-                }
+            for descriptor in backend.operand_descriptors(plan, shape, layouts) {
+                self.describe(descriptor, &mut operands)?;
             }
             if let Some((source, index)) = bindings.gathered {
                 let pitch = source.col.extent * source.dtype.size();
@@ -243,8 +246,8 @@ impl Run<'_> {
             }
             parameters.push(operands);
         }
-        let cluster = (is_hopper && plan.ring.is_some()).then_some(shape.cluster);
-        let overlaps = self.overlaps && cluster.is_some();
+        let LaunchAttributes { clusters, pdl } = backend.launch_attributes(plan);
+        let (cluster, overlaps) = (clusters.then_some(shape.cluster), self.overlaps && pdl);
         Ok((Grid { blocks: shape.blocks, cluster, overlaps }, parameters))
     }
 
@@ -259,15 +262,15 @@ impl Run<'_> {
         let [batches, lines, halves, cols] = [to.batch, to.line, to.half, to.col].map(|dimension| dimension.extent);
         copy.words(&[batches, lines, halves, cols, lines_innermost.into()]);
         let (inner, outer) = if lines_innermost { (lines, cols) } else { (cols, lines) };
-        let warps = batches * outer * halves * inner.div_ceil(REPACK_RUN as usize);
-        (Grid { blocks: warps.div_ceil(REPACK_THREADS as usize / 32), ..Grid::default() }, vec![copy])
+        let warps = batches * outer * halves * inner.div_ceil(ELEMENTS_PER_WARP as usize);
+        (Grid { blocks: warps.div_ceil(THREADS as usize / 32), ..Grid::default() }, vec![copy])
     }
 
     fn fold(&self, folds: &[Fold], ends: Option<Address>, sizes: Sizes) -> Order {
         let (mut all, mut blocks) = (Struct::default(), 0);
         all.pointer(self.or_null(ends)).words(&[sizes.groups, sizes.rows]);
         // The spare entries repeat the last, and start past the grid's end.
-        for index in 0..MAX_FOLDS {
+        for index in 0..MAX_REDUCTIONS {
             let fold = &folds[index.min(folds.len() - 1)];
             let is_amax = usize::from(fold.reduction == Reduction::Amax);
             all.pointer(self.resolve(fold.slots)).pointer(self.resolve(fold.results));

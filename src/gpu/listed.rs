@@ -4,7 +4,7 @@
 //! divides their distances, and the kernel looks each group's step up in a table among its parameters.
 
 use super::DevicePtr;
-use super::layout::{Address, Dimension, Layout};
+use crate::codegen::layout::{Address, Dimension, Layout};
 
 /// `layout` stretched over all of the `places`, and each one's index in it. `None` if an index would not fit in 31 bits.
 pub fn spanning(layout: Layout, places: &[DevicePtr]) -> Option<(Layout, Vec<usize>)> {

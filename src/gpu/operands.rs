@@ -3,12 +3,13 @@
 use super::DevicePtr;
 use super::coded;
 use super::convert::{Source, given};
-use super::layout::{ALIGNMENT, Address, Layout};
 use super::parameters::Draft;
 use super::stager::Stager;
+use crate::call::Side;
 use crate::call::{Checked, Operands};
+use crate::codegen::Form;
+use crate::codegen::layout::{ALIGNMENT, Address, Layout};
 use crate::common::error::refuse;
-use crate::plan::{Form, Side};
 use crate::quant::Quantized;
 use crate::{Operand, Pairs, Result, Tensor};
 
@@ -55,7 +56,7 @@ struct Readier<'a, 'b> {
 
 impl Readier<'_, '_> {
     fn form(&self) -> Form {
-        self.stager.plan.variant.form
+        self.stager.plan.key.form
     }
 
     fn name(&self, side: Side) -> &'static str {
@@ -63,7 +64,7 @@ impl Readier<'_, '_> {
     }
 
     fn weights(&self, w: &Tensor<Address>) -> Layout {
-        Layout::weights(w, self.stager.plan.formula.inputs[0].axes.halves(), self.checked.call.options.pairs)
+        Layout::weights(w, self.stager.plan.epilogue.formula.inputs[0].axes.halves(), self.checked.call.options.pairs)
     }
 
     fn any(&mut self, side: Side, operand: &Operand<DevicePtr>) -> Result<Ready> {
@@ -82,8 +83,8 @@ impl Readier<'_, '_> {
     fn plain(&mut self, side: Side, tensor: &Tensor<DevicePtr>) -> Result<Ready> {
         let (tensor, is_summed) = (given(tensor), self.form() == Form::Wgrad);
         let is_weights = side == Side::A && !is_summed;
-        let Some(format) = self.stager.plan.variant.formats[side as usize] else {
-            let by_line = self.form() == Form::Rows { transposed: false };
+        let Some(format) = self.stager.plan.key.formats[side as usize] else {
+            let by_line = self.form() == Form::Rows { n_major: false };
             let layout = match is_weights {
                 true => self.stager.grouped(self.weights(&tensor), tensor.dtype, by_line, false)?,
                 false => self.stager.mapped(Layout::matrix(&tensor), tensor.dtype, false, false)?,
@@ -106,7 +107,7 @@ impl Readier<'_, '_> {
         }
         let (name, values) = (self.name(side), &quantized.values);
         let layout = match (side, self.form()) {
-            (Side::A, Form::Rows { transposed: false }) => self.weights(values),
+            (Side::A, Form::Rows { n_major: false }) => self.weights(values),
             (Side::A, _) => Layout::weights(values, 1, Pairs::Halves),
             // Our own have matrices, which lie one under the other.
             (Side::B, _) => match values.shape[..] {
@@ -123,7 +124,8 @@ impl Readier<'_, '_> {
                 values.span()
             );
         }
-        let is_widened = self.stager.plan.variant.widens();
+        let is_widened =
+            self.stager.plan.gemm.as_ref().is_some_and(|gemm| gemm.pipeline.stage.dequantizes[side as usize]);
         Ok((self.stager.codes(layout, side == Side::A, is_widened)?, Some(quantized)))
     }
 }

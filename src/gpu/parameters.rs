@@ -1,8 +1,9 @@
 //! Writes a C struct field by field, for a kernel's parameter.
 
 use super::DevicePtr;
-use super::layout::Address;
-use super::maps::TensorMap;
+use crate::codegen::layout::Address;
+
+pub type TensorMap = [u64; 16];
 
 #[derive(Clone)]
 pub struct Struct {

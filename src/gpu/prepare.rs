@@ -7,15 +7,15 @@ use super::coded::Given;
 use super::convert::{Source, as_outputs};
 use super::kernels::Helper;
 use super::launch::{Bindings, Launch, Main, Step, Vector};
-use super::layout::{ALIGNMENT, Address, Layout, Workspace};
 use super::parameters::Draft;
 use super::stager::Stager;
 use super::{DevicePtr, Gpu, operands, totals};
 use crate::call::{Argument, Checked, Gather, Operands};
+use crate::codegen::helpers::MAX_REDUCTIONS;
+use crate::codegen::layout::{ALIGNMENT, Address, Layout, Workspace};
+use crate::codegen::{Form, Shape};
 use crate::common::environment::Environment;
 use crate::common::error::refuse;
-use crate::emit::MAX_FOLDS;
-use crate::plan::{Form, Shape};
 use crate::quant::Quantized;
 use crate::{Call, Reduce, Result, Tensor};
 
@@ -45,7 +45,7 @@ fn wanted<'a>(checked: &Checked<'a, DevicePtr>, stager: &mut Stager) -> Result<V
                 None => None,
             };
             wanted.quantized = Some((as_outputs(layout, number)?, given));
-            if stager.plan.trays.trays.iter().all(|tray| tray.index != all.len()) {
+            if stager.plan.epilogue.quantized.stores.iter().all(|tray| tray.index != all.len()) {
                 wanted.tensor.data = stager.workspace.take(described.span());
             }
             number += 1 + usize::from(layout.tensor_scale.is_some());
@@ -73,7 +73,7 @@ pub fn launch(gpu: &Arc<Gpu>, call: &Call<DevicePtr>, environment: Environment) 
 
     let ends = call.offs.as_ref().map(|offs| stager.offsets(offs)).transpose()?;
     let operands = operands::ready(&mut stager, &checked, ends)?;
-    let gathered = call.gather.filter(|_| plan.variant.gathers.is_some()).zip(operands.as_ref());
+    let gathered = call.gather.filter(|_| plan.key.gathers.is_some()).zip(operands.as_ref());
     let gathered = gathered.map(|(Gather { side, index }, operands)| (operands.layouts[side as usize], index));
     if gathered.is_some_and(|(layout, _)| !matches!(layout.address, Address::Given(_))) {
         refuse!(Argument, "the rows of a gathered operand must start at multiples of {ALIGNMENT} bytes");
@@ -86,39 +86,44 @@ pub fn launch(gpu: &Arc<Gpu>, call: &Call<DevicePtr>, environment: Environment) 
             (Some(Argument::Tensor(tensor)), _) | (None, Operands::Stored(tensor)) => tensor,
             (None, _) => unreachable!("an input that is read is present"),
         };
-        Ok(Layout::of(tensor, Address::Given(tensor.data), plan.formula.inputs[index].axes, call.options.pairs))
+        Ok(Layout::of(
+            tensor,
+            Address::Given(tensor.data),
+            plan.epilogue.formula.inputs[index].axes,
+            call.options.pairs,
+        ))
     };
     let written = |index: usize| {
         let tensor = &wanted[index].tensor;
-        Layout::of(tensor, tensor.data, plan.formula.outputs[index].axes, call.options.pairs)
+        Layout::of(tensor, tensor.data, plan.epilogue.formula.outputs[index].axes, call.options.pairs)
     };
     let mut bindings = Bindings { operands, gathered, ..Bindings::default() };
-    for stream in &plan.dock.streams {
+    for stream in &plan.epilogue.aux {
         let layout = match stream.is_output {
             true => written(stream.index),
             false => given(stream.index).expect("only an input without axes is a number"),
         };
-        bindings.streams.push(match plan.variant.form {
+        bindings.streams.push(match plan.key.form {
             Form::Wgrad => stager.grouped(layout, stream.dtype, false, stream.is_output)?,
             _ => stager.mapped(layout, stream.dtype, false, stream.is_output)?,
         });
     }
     for (index, Wanted { name, tensor, quantized }) in wanted.iter().enumerate() {
         let Some((to, given)) = quantized else { continue };
-        if plan.trays.trays.iter().any(|tray| tray.index == index) {
+        if plan.epilogue.quantized.stores.iter().any(|tray| tray.index == index) {
             bindings.trays.get_or_insert_with(Draft::default).destination(name, to, given.as_ref())?;
         } else {
             stager.converter(true).quantize(&Source::whole(name, tensor), to, given.as_ref())?;
         }
     }
-    for &index in &plan.vectors {
+    for &index in &plan.epilogue.broadcasts {
         bindings.vectors.push(match given(index) {
             Ok(layout) => Vector::Tensor(stager.paired(layout, false)?),
             Err(number) => Vector::Number(number),
         });
     }
     let mut rounds: Vec<Vec<_>> = Vec::new();
-    for total in &plan.totals {
+    for total in &plan.epilogue.reductions {
         let output = stager.paired(written(total.output), true)?;
         let route =
             totals::route(total, plan.reduce().unwrap_or(Reduce::Slots), &shape, &output, &mut stager.workspace);
@@ -141,7 +146,7 @@ pub fn launch(gpu: &Arc<Gpu>, call: &Call<DevicePtr>, environment: Environment) 
     if shape.sizes.cols > 0 {
         steps.push(Step::Main(Box::new(Main { kernel: kernel.clone(), shape, ends, bindings })));
     }
-    for folds in rounds.iter().flat_map(|round| round.chunks(MAX_FOLDS)) {
+    for folds in rounds.iter().flat_map(|round| round.chunks(MAX_REDUCTIONS)) {
         steps.push(Step::Fold {
             kernel: gpu.kernels.helper(&gpu.device, Helper::SumSlots)?,
             folds: folds.to_vec(),

@@ -4,10 +4,10 @@ use super::coded::stack;
 use super::convert::Converter;
 use super::kernels::Helper;
 use super::launch::Step;
-use super::layout::{ALIGNMENT, Address, Layout, Workspace};
 use super::{DevicePtr, Gpu, listed};
+use crate::codegen::Plan;
+use crate::codegen::layout::{ALIGNMENT, Address, Layout, Workspace};
 use crate::ir::{Across, Axes};
-use crate::plan::Plan;
 use crate::{Along, DType, Pairs, Result, Tensor};
 
 pub struct Stager<'a> {
@@ -25,14 +25,14 @@ impl Stager<'_> {
     /// For steps before the main kernel, or else `after` it.
     pub fn converter(&mut self, after: bool) -> Converter<'_> {
         let steps = if after { &mut self.after } else { &mut self.before };
-        Converter { gpu: self.gpu, backend: self.plan.variant.backend, workspace: &mut self.workspace, steps }
+        Converter { gpu: self.gpu, backend: self.plan.key.backend, workspace: &mut self.workspace, steps }
     }
 
     fn fits(&self, layout: &Layout, dtype: DType, lines_innermost: bool, is_output: bool) -> bool {
         // An output's rows are written and cleared 16 bytes at a time, even if there is only one.
         let has_whole_rows = !is_output || (layout.line.stride * dtype.size()).is_multiple_of(ALIGNMENT);
         layout.dtype == dtype
-            && layout.has(self.plan.variant.pairs)
+            && layout.has(self.plan.key.pairs)
             && layout.is_addressable(lines_innermost)
             && has_whole_rows
     }
@@ -48,20 +48,20 @@ impl Stager<'_> {
     /// The same for a matrix a group, which may be listed.
     pub fn grouped(&mut self, layout: Layout, dtype: DType, lines_innermost: bool, is_output: bool) -> Result<Layout> {
         let Some(listed) = self.listed else { return self.mapped(layout, dtype, lines_innermost, is_output) };
-        if let Some((spanning, places)) = listed::spanning(layout, listed).filter(|_| self.plan.variant.listed)
+        if let Some((spanning, places)) = listed::spanning(layout, listed).filter(|_| self.plan.key.pointer_array)
             && self.fits(&spanning, dtype, lines_innermost, is_output)
         {
             self.places = places;
             return Ok(spanning);
         }
-        let (pairs, unit) = (self.plan.variant.pairs, ALIGNMENT / dtype.size());
+        let (pairs, unit) = (self.plan.key.pairs, ALIGNMENT / dtype.size());
         let packed = layout.packed(&mut self.workspace, dtype, pairs, lines_innermost, unit);
         let Address::Workspace(start) = packed.address else { unreachable!("packed tensors lie in the workspace") };
         for (group, &place) in listed.iter().enumerate() {
             let copy = packed.matrix_at(Address::Workspace(start + group * packed.batch.stride * dtype.size()));
             self.copy(layout.matrix_at(Address::Given(place)), copy, lines_innermost, is_output)?;
         }
-        self.places = (0..listed.len()).filter(|_| self.plan.variant.listed).collect();
+        self.places = (0..listed.len()).filter(|_| self.plan.key.pointer_array).collect();
         Ok(packed)
     }
 
@@ -71,7 +71,7 @@ impl Stager<'_> {
         if layout.is_empty() || !widened || inner.extent.is_multiple_of(ALIGNMENT) {
             return self.mapped(layout, DType::U8, lines_innermost, false);
         }
-        let packed = layout.packed(&mut self.workspace, DType::U8, self.plan.variant.pairs, lines_innermost, ALIGNMENT);
+        let packed = layout.packed(&mut self.workspace, DType::U8, self.plan.key.pairs, lines_innermost, ALIGNMENT);
         self.before.push(Step::Fill {
             to: packed.address,
             value: 0.0,
@@ -109,7 +109,7 @@ impl Stager<'_> {
     /// For plain loads and stores, which take any strides.
     pub fn paired(&mut self, layout: Layout, is_output: bool) -> Result<Layout> {
         let dtype = if layout.dtype.is_float() { layout.dtype } else { DType::F32 };
-        if layout.has(self.plan.variant.pairs) { Ok(layout) } else { self.repack(layout, dtype, false, 1, is_output) }
+        if layout.has(self.plan.key.pairs) { Ok(layout) } else { self.repack(layout, dtype, false, 1, is_output) }
     }
 
     pub fn offsets(&mut self, offs: &Tensor<DevicePtr>) -> Result<Address> {
@@ -127,7 +127,7 @@ impl Stager<'_> {
         unit: usize,
         is_output: bool,
     ) -> Result<Layout> {
-        let packed = layout.packed(&mut self.workspace, dtype, self.plan.variant.pairs, lines_innermost, unit);
+        let packed = layout.packed(&mut self.workspace, dtype, self.plan.key.pairs, lines_innermost, unit);
         self.copy(layout, packed, lines_innermost, is_output)?;
         Ok(packed)
     }

@@ -1,18 +1,14 @@
-//! When each tile of a GEMM ran, and where the time went. `templates/timeline.cu` writes what this file reads.
+//! When each tile of a GEMM ran, and where the time went. `codegen/templates/timeline.cu` writes what this file reads.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use crate::Tile;
-use crate::common::schedule::Backend;
-use crate::plan::{PANEL, Plan, Shape};
+use crate::codegen::{Plan, Shape, TensorCores};
 
 /// The kernel's `Log` without its laps, and one `Lap`.
 const HEADER_BYTES: usize = 24;
 const LAP_BYTES: usize = 80;
-
-/// What the tensor cores of one Hopper multiprocessor multiply and add in a cycle.
-const PRODUCTS_A_CYCLE: f64 = 2048.0;
 
 /// One warpgroup's work on its part of a tile. Times are in nanoseconds from the kernel's start.
 #[derive(Clone, Debug)]
@@ -75,7 +71,7 @@ impl Timeline {
             let [began, multiplied, finished] = [4, 6, 8].map(|at| long(record, at).saturating_sub(start));
             cycles += long(record, 9).saturating_sub(long(record, 5));
             laps.push(Lap {
-                tile: shape.part(group, col..col + plan.tile_cols() as usize, row..row + rows),
+                tile: shape.part(group, col..col + plan.epilogue.wg_cols() as usize, row..row + rows),
                 depth,
                 multiprocessor: word(record, 5),
                 worker: (word(record, 6), word(record, 7)),
@@ -87,14 +83,15 @@ impl Timeline {
 
         let nanoseconds = laps.iter().map(|lap| lap.epilogue.end).max().unwrap_or(0);
         let timed: u64 = laps.iter().map(|lap| lap.epilogue.end - lap.product.start).sum();
-        let step = plan.ring.as_ref().map_or(1, |ring| ring.step) as usize;
-        let is_hopper = plan.variant.backend == Backend::Hopper;
+        let pipeline = plan.gemm.as_ref().map(|gemm| gemm.pipeline);
+        let TensorCores { col_step, fmas_per_cycle } = plan.key.backend.tensor_cores(plan);
+        let block_k = pipeline.map_or(1, |pipeline| pipeline.stage.block_k);
         let machine = Machine {
-            multiprocessors: shape.blocks / plan.ring.as_ref().map_or(1, |ring| ring.memory.resident) as usize,
-            step,
-            strip: if is_hopper && plan.tile_cols() == PANEL { PANEL / 2 } else { PANEL } as usize,
-            slice: if plan.variant.has_transposed_rows() { 16 } else { plan.variant.depth() as usize },
-            peak: (is_hopper && cycles > 0 && timed > 0).then(|| PRODUCTS_A_CYCLE * cycles as f64 / timed as f64),
+            multiprocessors: shape.blocks / pipeline.map_or(1, |pipeline| pipeline.blocks_per_sm) as usize,
+            step: pipeline.map_or(1, |pipeline| pipeline.height_step) as usize,
+            strip: col_step as usize,
+            slice: if plan.key.b_is_mn_major() { 16 } else { block_k as usize },
+            peak: fmas_per_cycle.filter(|_| cycles > 0 && timed > 0).map(|fmas| fmas * cycles as f64 / timed as f64),
         };
         Self { losses: machine.losses(&laps, nanoseconds), laps, nanoseconds }
     }

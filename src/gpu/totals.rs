@@ -1,8 +1,9 @@
-//! The slots of a reduction, and the rounds in which `templates/sum_slots.cu` folds them into the output.
+//! The slots of a reduction, and the rounds in which `codegen/templates/helpers/sum_slots.cu` folds them into the output.
 
-use super::layout::{Address, Layout, Workspace};
+use crate::codegen::epilogue::{Onto, ReducedOutput};
+use crate::codegen::layout::{Address, Layout, Workspace};
+use crate::codegen::{SUBTILE, Shape};
 use crate::ir::Reduction;
-use crate::plan::{Onto, SUBTILE, Shape, Total};
 use crate::{DType, Reduce};
 
 #[derive(Clone, Copy, Debug)]
@@ -44,7 +45,13 @@ pub struct Route {
 }
 
 /// `output` is contiguous. The slots' number depends on shapes alone.
-pub fn route(total: &Total, reduce: Reduce, shape: &Shape, output: &Layout, workspace: &mut Workspace) -> Route {
+pub fn route(
+    total: &ReducedOutput,
+    reduce: Reduce,
+    shape: &Shape,
+    output: &Layout,
+    workspace: &mut Workspace,
+) -> Route {
     let (groups, rows, sets) = (shape.sizes.groups, shape.sizes.rows, shape.col_sets);
     let (row_slots, width) = (rows / SUBTILE as usize + groups, output.col.extent * output.half.extent);
     let (elements, last_kind) =

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use dashmap::DashMap;
 
 use crate::call::{Checked, Sizes};
+use crate::codegen::{Form, KernelKey, Plan};
 use crate::common::environment::Environment;
 use crate::common::error::refuse;
 use crate::common::schedule::ScheduleOptions;
 use crate::jit::{Cache, WarnOnce};
-use crate::plan::{Form, Plan, Variant};
 use crate::quant::Format;
 use crate::{Arch, Call, Kernel, Result};
 
@@ -20,7 +20,7 @@ pub struct Problem {
     epilogue: blake3::Hash,
     kernel: Kernel,
     /// The untuned kernel, and so the lines that the user wrote, without `reduce`.
-    variant: Variant,
+    key: KernelKey,
     /// The lines `cluster` and `spare`, which shape the grid.
     grid: [Option<u32>; 2],
     groups: usize,
@@ -34,8 +34,8 @@ impl Problem {
     /// Refuses a call that has nothing to tune.
     pub fn of<D>(call: &Call<D>, arch: Arch) -> Result<Self> {
         let checked = Checked::new(call, Environment::read()?)?;
-        let problem = Self::new(&checked, Variant::of(&checked, arch)?);
-        if problem.variant.form == Form::Stored {
+        let problem = Self::new(&checked, KernelKey::of(&checked, arch)?);
+        if problem.key.form == Form::Stored {
             refuse!(Argument, "only a GEMM has a schedule");
         }
         if [problem.groups, checked.sizes.rows, problem.k, problem.n].contains(&0) {
@@ -44,22 +44,22 @@ impl Problem {
         Ok(problem)
     }
 
-    fn new<D>(checked: &Checked<D>, mut variant: Variant) -> Self {
+    fn new<D>(checked: &Checked<D>, mut key: KernelKey) -> Self {
         let (Sizes { groups, rows, cols, k }, call) = (checked.sizes, checked.call);
         let n = cols * call.epilogue.inputs()[0].axes.halves();
-        let (k, n) = if variant.form == Form::Wgrad { (n, k) } else { (k, n) };
+        let (k, n) = if key.form == Form::Wgrad { (n, k) } else { (k, n) };
         let rows = 1 << (2 * (rows as u64).pow(2)).max(1).ilog(4);
-        variant.lines.reduce = None;
+        key.lines.reduce = None;
         let (epilogue, grid) = (call.epilogue.identity(), [checked.lines.cluster, checked.lines.spare]);
-        Self { epilogue, kernel: call.kernel(), variant, grid, groups, rows, k, n }
+        Self { epilogue, kernel: call.kernel(), key, grid, groups, rows, k, n }
     }
 }
 
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { groups, rows, k, n, variant, .. } = self;
+        let Self { groups, rows, k, n, key, .. } = self;
         write!(f, "groups = {groups}, rows near {rows}, k = {k}, n = {n}, ")?;
-        match variant.formats.map(|format| format.map_or(variant.dtype.word(), Format::word)) {
+        match key.formats.map(|format| format.map_or(key.dtype.word(), Format::word)) {
             [panels, rows] if panels == rows => f.write_str(rows),
             [panels, rows] => write!(f, "{rows} by {panels}"),
         }
@@ -83,8 +83,8 @@ impl Winners {
     }
 
     /// The call's kernel, once the lines that it leaves open have been filled with any that are remembered.
-    pub fn complete<D>(&self, checked: &mut Checked<D>) -> Result<Variant> {
-        let untuned = Variant::of(checked, self.arch)?;
+    pub fn complete<D>(&self, checked: &mut Checked<D>) -> Result<KernelKey> {
+        let untuned = KernelKey::of(checked, self.arch)?;
         let reduce = untuned.lines.reduce;
         let mut problem = Problem::new(checked, untuned);
         let known = self.known.get(&problem).map(|lines| lines.clone());
@@ -98,11 +98,11 @@ impl Winners {
         match winner {
             Some(winner) if !checked.environment.untuned => {
                 checked.lines = checked.lines.over(&winner);
-                Variant::of(checked, self.arch)
+                KernelKey::of(checked, self.arch)
             }
             _ => {
-                problem.variant.lines.reduce = reduce;
-                Ok(problem.variant)
+                problem.key.lines.reduce = reduce;
+                Ok(problem.key)
             }
         }
     }
@@ -123,7 +123,7 @@ impl Winners {
         // Another build of this release may have planned differently.
         let mut trial = Checked::new(checked.call, checked.environment)?;
         trial.lines = trial.lines.over(&lines);
-        Plan::of(checked.call.epilogue.formula(), Variant::of(&trial, self.arch)?)?;
+        Plan::of(checked.call.epilogue.formula(), KernelKey::of(&trial, self.arch)?)?;
         Ok(Some(lines))
     }
 
@@ -192,7 +192,7 @@ mod tests {
     #[test]
     fn an_entry_that_is_of_no_use_is_ignored() {
         let (dir, call) = (tempfile::tempdir().unwrap(), linear([8, 4096, 64, 512]));
-        let untuned = Variant::of(&Checked::new(&call, Environment::default()).unwrap(), Arch::Sm90).unwrap().lines;
+        let untuned = KernelKey::of(&Checked::new(&call, Environment::default()).unwrap(), Arch::Sm90).unwrap().lines;
         for text in ["tile 400 x 128", "a line of the future"] {
             let winners = process(dir.path(), "H100");
             let subject = winners.subject(&Problem::of(&call, Arch::Sm90).unwrap());

@@ -8,11 +8,11 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 
 use super::program::{Program, Schedule};
+use crate::call::Side;
 use crate::call::{Gather, Operands, group_ends};
 use crate::common::environment::Environment;
 use crate::common::error::refuse;
 use crate::gpu::{DevicePtr, Gpu, Launch, Stream};
-use crate::plan::Side;
 use crate::quant::{Precision, Quantized};
 use crate::{Call, DType, Operand, Options, Result, Tensor, cpu};
 
@@ -216,7 +216,7 @@ unsafe fn run_on_host(call: &Call<DevicePtr>, outputs: &[u64]) -> Result<()> {
 pub fn gathers(schedule: &Schedule, kernel: &str, position: usize, device: usize) -> Result<bool> {
     let mut lines = schedule.0.lines(kernel.parse()?);
     lines.backend = lines.backend.or(Environment::read()?.backend);
-    SIDES[position].can_be_gathered(Gpu::open(device)?.arch(), &lines)
+    Ok(crate::backend::select(Gpu::open(device)?.arch(), lines.backend)?.can_gather(SIDES[position], &lines))
 }
 
 /// The formats of a precision's activations and of its weights.

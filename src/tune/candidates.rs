@@ -3,10 +3,10 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use crate::backend::planned_lines;
 use crate::call::Checked;
 use crate::common::environment::Environment;
 use crate::common::schedule::{ScheduleOptions, TileShape};
-use crate::plan::planned_lines;
 use crate::{Call, Result};
 
 const TILE_ROWS: [u32; 5] = [192, 160, 128, 96, 64];

@@ -3,6 +3,7 @@
 use std::fmt::Write;
 use std::sync::Arc;
 
+use crate::backend::planned_lines;
 use crate::call::Checked;
 use crate::cli::arguments::{Device, Schedule};
 use crate::cli::io::console;
@@ -12,8 +13,7 @@ use crate::common::environment::Environment;
 use crate::common::error::refuse;
 use crate::common::schedule::ScheduleOptions;
 use crate::gpu::Gpu;
-use crate::plan::planned_lines;
-use crate::{Call, Itinerary, Result, Tensor, Tile};
+use crate::{Call, Result, Tensor, Tile, TileOrder};
 
 /// Those of an H100 SXM or an H200.
 const USUAL_SMS: u32 = 132;
@@ -46,7 +46,7 @@ pub fn print(arguments: &Schedule) -> Result<()> {
         (false, choice) => device::choose(choice, None)?.gpu(),
     };
     let sms = sms.or(gpu.as_ref().map(|gpu| gpu.sms())).unwrap_or(USUAL_SMS);
-    let Itinerary { lines, mut tiles } = Itinerary::new(&call, &ends, sms)?;
+    let TileOrder { lines, mut tiles } = TileOrder::new(&call, &ends, sms)?;
     if let Some(gpu) = gpu.as_ref().filter(|_| *trace) {
         if sms != gpu.sms() {
             let count = gpu.sms();

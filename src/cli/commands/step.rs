@@ -5,18 +5,18 @@ use std::collections::{BTreeMap, HashSet};
 
 use rayon::prelude::*;
 
+use crate::call::Side;
 use crate::call::{Checked, Gather};
 use crate::cli::arguments::{Contiguous, Shared, Step};
 use crate::cli::io::console;
 use crate::cli::job;
+use crate::codegen::helpers::{Direction, Helper, Quantizer};
 use crate::common::environment::Environment;
 use crate::common::error::{hint, refuse};
-use crate::emit::{Direction, Quantizer};
 use crate::gpu::DevicePtr;
 use crate::jit::{self, Cache, Compiled, Origin};
-use crate::plan::Side;
 use crate::quant::{Format, Precision, Quantized};
-use crate::{Axes, Backward, Call, DType, Epilogue, Input, Kernel, Operand, Options, Plan, Result, Tensor, emit};
+use crate::{Axes, Backward, Call, DType, Epilogue, Input, Kernel, Operand, Options, Plan, Result, Tensor, backend};
 
 /// The operands of a step, and its own optional tensors, as `expert_mlp` calls them.
 const OPERANDS: [&str; 3] = ["x", "w1", "w2"];
@@ -35,8 +35,14 @@ pub fn compile(shared: &Shared, choices: &Step) -> Result<()> {
             }
         }
     }
-    kernels.extend(trainer.quantizers()?.into_iter().map(|quantizer| (quantizer.kind().to_owned(), quantizer.emit())));
-    kernels.extend([("sum_slots".to_owned(), emit::sum_slots()), ("repack".to_owned(), emit::repack())]);
+    kernels.extend(
+        trainer
+            .quantizers()?
+            .into_iter()
+            .map(Helper::Quantize)
+            .map(|quantizer| (quantizer.kind().to_owned(), quantizer.emit())),
+    );
+    kernels.extend([("sum_slots".to_owned(), Helper::SumSlots.emit()), ("repack".to_owned(), Helper::Repack.emit())]);
     let mut seen = HashSet::new();
     kernels.retain(|(_, cuda)| seen.insert(cuda.clone()));
 
@@ -197,7 +203,8 @@ impl<'a> Trainer<'a> {
             Some(Kernel::Fc1 | Kernel::Dw1) => Side::B,
             _ => return Ok(None),
         };
-        let can = side.can_be_gathered(self.options.arch, &Checked::new(&call, Environment::read()?)?.lines)?;
+        let lines = Checked::new(&call, Environment::read()?)?.lines;
+        let can = backend::select(self.options.arch, lines.backend)?.can_gather(side, &lines);
         call.gather = Some(Gather { side, index: DevicePtr(0) });
         Ok(can.then_some(call))
     }
@@ -213,7 +220,8 @@ impl<'a> Trainer<'a> {
             .lines(Kernel::Fc1)
             .backend;
         let asked = Environment::read()?.backend;
-        let (ours, usual) = (self.options.arch.backend(line.or(asked))?, self.options.arch.backend(asked)?);
+        let (ours, usual) =
+            (backend::select(self.options.arch, line.or(asked))?, backend::select(self.options.arch, asked)?);
         let mut passes = Vec::from_iter(self.hidden_format().map(|format| (ours, format, DType::F32, Along)));
         if let Some(precision) = self.options.precision {
             passes.extend([Along, Grouped].map(|direction| (ours, precision.activations(), self.dtype, direction)));

@@ -1,0 +1,81 @@
+//! The back end for sm_90a: persistent, warp-specialised kernels that load by TMA and multiply with wgmma.
+
+mod descriptors;
+mod mainloop;
+mod shared_memory;
+mod wgmma;
+
+use std::sync::{Arc, LazyLock};
+
+use serde_json::{Value, json};
+
+use self::mainloop::Mainloop;
+use crate::Arch;
+use crate::call::Side;
+use crate::codegen::epilogue::{EpiloguePlan, EpilogueStages};
+use crate::codegen::layout::Layout;
+use crate::codegen::{
+    self, Backend, Block, Descriptor, KernelKey, LaunchAttributes, Plan, Shape, Templates, TensorCores, embed,
+};
+use crate::common::schedule::{BackendName, ScheduleOptions};
+
+static TEMPLATES: LazyLock<Templates> = LazyLock::new(|| {
+    Templates::with(&embed! {
+        "": kernel ptx arithmetic encode_pair store_transposed epilogue_pipeline stored pipeline loader roles;
+        "mainloop/": interface mainloop_base register_mainloop wgmma_cases wgmma_16bit fp8;
+        "mainloop/": mainloop_16bit mainloop_gathering mainloop_dequantizing mainloop_mixed_input;
+        "mainloop/": mainloop_scaled_fp8 mainloop_blockwise_fp8;
+    })
+});
+
+#[derive(Debug)]
+pub struct Hopper;
+
+impl Backend for Hopper {
+    fn name(&self) -> BackendName {
+        BackendName::Hopper
+    }
+
+    fn required_arch(&self) -> Option<Arch> {
+        Some(Arch::Sm90)
+    }
+
+    fn templates(&self) -> &Templates {
+        &TEMPLATES
+    }
+
+    /// It takes both blocks of a cluster to gather B, as each gathers half.
+    fn can_gather(&self, side: Side, lines: &ScheduleOptions) -> bool {
+        side == Side::A || lines.cluster != Some(1)
+    }
+
+    fn mainloop(&self, key: &KernelKey) -> Arc<dyn codegen::Mainloop> {
+        Arc::new(Mainloop::of(key))
+    }
+
+    /// One warpgroup, and its epilogue I/O warp.
+    fn stored_block(&self, epilogue: &EpiloguePlan, stages: EpilogueStages, rows: u32) -> Block {
+        Block { threads: 128 + 32, shared: shared_memory::stored(epilogue, stages, rows), epilogue_stages: stages }
+    }
+
+    fn stored_holes(&self, plan: &Plan) -> Value {
+        json!({ "io_warp_fences": !plan.epilogue.quantized.stores.is_empty() })
+    }
+
+    fn aux_descriptor(&self, layout: &Layout) -> Descriptor {
+        descriptors::aux(layout)
+    }
+
+    fn operand_descriptors(&self, plan: &Plan, shape: &Shape, layouts: &[Layout; 2]) -> Vec<Descriptor> {
+        plan.gemm.as_ref().map_or(Vec::new(), |gemm| descriptors::operands(plan, &gemm.pipeline, shape, layouts))
+    }
+
+    fn launch_attributes(&self, plan: &Plan) -> LaunchAttributes {
+        LaunchAttributes { clusters: plan.gemm.is_some(), pdl: plan.gemm.is_some() }
+    }
+
+    /// Without pairs, the second half of a warpgroup tile is skipped if it has no columns.
+    fn tensor_cores(&self, plan: &Plan) -> TensorCores {
+        TensorCores { col_step: 64 * plan.epilogue.product_halves(), fmas_per_cycle: Some(2048.0) }
+    }
+}

@@ -1,0 +1,119 @@
+// ---- The roles ----
+
+constexpr u32 CLAIM_AHEAD = 6;  // the next tile is claimed this many stages before it is needed
+
+DEVICE void schedule(const Arguments& arguments, const Problem& p) {
+  const u32 clusters = gridDim.x >> (p.cluster - 1);
+  TileScheduler scheduler(p, clusters);
+  cluster_wait();  // every block's barriers exist
+  u32 number = 0, stage = 0, offset = 0;
+  for (u32 index = blockIdx.x >> (p.cluster - 1); index < scheduler.total; ++number) {
+    WorkTileInfo info = scheduler.get_work(p, index);
+    WorkTile work{info.tile, info.start, info.size, stage, offset};
+    publish_work(p, number, work);
+    if (TRACED && lane_id() == 0) arguments.trace[index] = info.tile;
+    stage += work.k_tiles(p);
+#pragma unroll 1
+    for (u32 k_tile = 0, bytes = stage_bytes(work.height()); k_tile < work.k_tiles(p); ++k_tile, offset += bytes)
+      if (offset + bytes > PIPELINE_BYTES) offset = 0;
+    mbarrier_wait(SHARED.barriers.work_wanted, number);
+    index = claim_next_index(p, index, scheduler.total, clusters);
+  }
+  // Empty tiles end the other roles. Only those that they wait for are sent, as a block must not exit with one in flight.
+  for (u32 last = number; last < number + WORK_STRIDE; ++last) publish_work(p, last, {});
+}
+
+DEVICE void produce(const Operands& operands, const Problem& p, u32 rank) {
+  u32 stage = 0, retired = 0, room = PIPELINE_BYTES, offset = 0;
+  u64 held = 0;  // the KiB that each stage in flight will give back: a byte each, the newest lowest
+  for (u32 number = 0;; ++number) {
+    const WorkTile work = fetch_work(number);
+    if (!work.tile.rows) return griddep_launch();
+    const u32 bytes = stage_bytes(work.height()), k_tiles = work.k_tiles(p);
+    const TmaProducer tma(operands, p, work, rank);
+    const Mainloop::ScaleProducer scales(operands, p, work, rank);
+#pragma unroll 1
+    for (u32 k_tile = 0; k_tile < k_tiles; ++k_tile, ++stage, offset += bytes) {
+      if (k_tile == max(k_tiles, CLAIM_AHEAD) - CLAIM_AHEAD && rank == 0 && elect_one()) mbarrier_arrive(SHARED.barriers.work_wanted);
+      u32 need = bytes;
+      if (offset + bytes > PIPELINE_BYTES) need += PIPELINE_BYTES - offset, offset = 0;
+      for (; room < need || stage - retired == STAGES; ++retired) {
+        room += (u32(held >> 8 * (stage - retired - 1)) & 255) << 10;
+        mbarrier_wait(SHARED.barriers.empty[retired % STAGES], retired / STAGES);
+      }
+      room -= need, held = held << 8 | need >> 10;
+      tma.load(k_tile, stage, offset);
+      scales.load(p, work, k_tile, stage, SHARED.pipeline + offset + bytes);
+    }
+  }
+}
+
+DEVICE void consume(const Arguments& arguments, const Operands& operands, const Problem& p, u32 rank, u32 consumer, u32 warp) {
+  EpiloguePipeline pipeline{SHARED.epilogue_barriers[consumer], SHARED.epilogue_stages[consumer]};
+  if (consumer == 1) order_arrive(0);
+  if (!WGRAD && consumer == 1) Epilogue::clear_tail(arguments, p, blockIdx.x * 128 + threadIdx.x % 128, gridDim.x * 128);
+  for (u32 number = consumer % WORK_STRIDE;; number += WORK_STRIDE) {
+    const WorkTile work = fetch_work(number);
+    if (!work.tile.rows) return;
+    const Tile tile = work.wg_tile(rank, consumer % WG_TILES);
+    const TileTimer timer(arguments, tile, work.k(p));
+    const Mainloop mainloop(operands, p, work, tile, consumer, warp);
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9
+    Mainloop::Accumulators acc = {};  // these versions of ptxas serialise every wgmma whose accumulators start undefined
+#else
+    Mainloop::Accumulators acc;
+#endif
+    order_wait(consumer);
+    timer.mark(arguments, BEGAN);
+    mainloop.mma(acc);
+    timer.mark(arguments, MULTIPLIED);
+    run_epilogue(arguments, p, trimmed(p, tile), pipeline, warp, [&](Fragment& to, u32 index) { mainloop.fragment(acc, to, index); });
+    mainloop.finish();
+    timer.mark(arguments, FINISHED);
+  }
+}
+
+DEVICE void epilogue_io(const Arguments& arguments, const Problem& p, u32 rank, u32 consumer) {
+  EpiloguePipeline pipeline{SHARED.epilogue_barriers[consumer], SHARED.epilogue_stages[consumer]};
+  for (u32 number = consumer % WORK_STRIDE;; number += WORK_STRIDE) {
+    const WorkTile work = fetch_work(number);
+    if (!work.tile.rows) return;
+    pipeline.load_and_store(arguments, p, trimmed(p, work.wg_tile(rank, consumer % WG_TILES)));
+  }
+}
+
+// Warps 0 to 7 are the consumers, 8 the producer, 9 the scheduler, and 10 and 11 do the epilogue's I/O.
+// After setmaxnreg, the warpgroups together may have no more registers than they were launched with, or the kernel hangs.
+extern "C" __global__ __launch_bounds__({{threads}}, 1)
+void {{entry}}(const __grid_constant__ Arguments arguments, const __grid_constant__ Problem p,
+    const __grid_constant__ Operands operands) {
+  const u32 thread = threadIdx.x, warp = uniform(thread / 32), rank = blockIdx.x & (p.cluster - 1);
+  if (thread < STAGES) {
+    mbarrier_init(SHARED.barriers.full[thread], Policy::FULL_ARRIVALS);
+    mbarrier_init(SHARED.barriers.empty[thread], 4 * WG_TILES * p.cluster);
+  }
+  SHARED.barriers.init_extra(thread);
+  if (thread < WORK_QUEUE) mbarrier_init(SHARED.barriers.work_ready[thread], 1);
+  if (thread == 0) mbarrier_init(SHARED.barriers.work_wanted, 1);
+  if (warp == 1 && lane_id() < 2) SHARED.epilogue_barriers[lane_id()].init();
+  fence_barrier_init();
+  cluster_arrive();
+  griddep_wait();
+  TileTimer::start(arguments);
+  const bool schedules = warp == 9 && rank == 0;
+  if (!schedules) cluster_wait();  // the scheduler counts its tiles first
+  if (warp < 8) {
+    setmaxnreg_inc<{{registers.consumer}}>();
+    consume(arguments, operands, p, rank, warp / 4, warp % 4);
+  } else if (Policy::HAS_EXTRA_WARPGROUP && warp >= FIRST_EXTRA_WARP) {
+    setmaxnreg_dec<{{registers.extra}}>();
+    Mainloop::extra_warpgroup(operands, p, rank, warp);
+  } else {
+    setmaxnreg_dec<{{registers.producer}}>();
+    if (warp == 8) produce(operands, p, rank);
+    if (schedules) schedule(arguments, p);
+    if (warp >= 10) epilogue_io(arguments, p, rank, warp - 10);
+  }
+  __syncwarp();
+  cluster_sync();  // another block may still signal this one's barriers
+}

@@ -1,0 +1,59 @@
+//! The back ends, and the choice between them. Each lies in a folder with its templates, and none imports another.
+
+mod hopper;
+mod portable;
+mod tile_order;
+
+pub use tile_order::{TileOrder, planned_lines};
+
+use crate::call::Checked;
+use crate::codegen::{Backend, KernelKey, Plan};
+use crate::common::environment::Environment;
+use crate::common::error::refuse;
+use crate::common::schedule::BackendName;
+use crate::{Arch, Call, Result};
+
+fn named(name: BackendName) -> &'static dyn Backend {
+    match name {
+        BackendName::Hopper => &hopper::Hopper,
+        BackendName::Portable => &portable::Portable,
+    }
+}
+
+/// The back end that is asked for. Otherwise it is the one made for this card, or else the portable one.
+pub fn select(arch: Arch, asked: Option<BackendName>) -> Result<&'static dyn Backend> {
+    let made_for_card = || BackendName::ALL.iter().copied().find(|&name| named(name).required_arch() == Some(arch));
+    let name = asked.or_else(made_for_card).unwrap_or(BackendName::Portable);
+    match named(name).required_arch() {
+        Some(required) if required != arch => {
+            refuse!(Plan, "the back end `{name}` needs {required}, and this is {arch}")
+        }
+        _ => Ok(named(name)),
+    }
+}
+
+impl KernelKey {
+    /// The kernel that a call needs on this architecture.
+    pub fn of<D>(checked: &Checked<D>, arch: Arch) -> Result<Self> {
+        Self::new(checked, arch, select(arch, checked.lines.backend)?)
+    }
+}
+
+impl Plan {
+    /// Plans the GPU kernel of a call. Only the tensors' types and layouts matter, so their data may be `()`.
+    pub fn new<D>(call: &Call<D>) -> Result<Self> {
+        Self::of(call.epilogue.formula(), KernelKey::of(&Checked::new(call, Environment::read()?)?, call.options.arch)?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_card_gets_its_own_back_end_or_the_portable_one() {
+        let chosen = ["sm_80", "sm_90a", "sm_100", "sm_130"].map(|arch| select(arch.parse().unwrap(), None).unwrap());
+        assert_eq!(chosen.map(|backend| backend.name().word()), ["portable", "hopper", "portable", "portable"]);
+        assert!(BackendName::ALL.iter().all(|&name| named(name).name() == name));
+    }
+}

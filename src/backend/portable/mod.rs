@@ -1,0 +1,90 @@
+//! The back end for any card from sm_80 on: persistent kernels that load with `cp.async` and multiply with `mma.sync`.
+
+mod mainloop;
+mod shared_memory;
+
+use std::sync::{Arc, LazyLock};
+
+use serde_json::{Value, json};
+
+use self::mainloop::Mainloop;
+use crate::Arch;
+use crate::call::Side;
+use crate::codegen::epilogue::{EpiloguePlan, EpilogueStages};
+use crate::codegen::layout::{Address, Dimension, Layout};
+use crate::codegen::{
+    self, Backend, Block, Descriptor, KernelKey, LaunchAttributes, Plan, Shape, Templates, TensorCores, WG_COLS, embed,
+};
+use crate::common::schedule::{BackendName, ScheduleOptions};
+
+static TEMPLATES: LazyLock<Templates> = LazyLock::new(|| {
+    Templates::with(&embed! {
+        "": kernel ptx arithmetic encode_pair store_transposed epilogue_pipeline stored loader mma roles;
+        "mainloop/": mainloop_16bit mainloop_dequantizing;
+    })
+});
+
+#[derive(Debug)]
+pub struct Portable;
+
+impl Backend for Portable {
+    fn name(&self) -> BackendName {
+        BackendName::Portable
+    }
+
+    fn required_arch(&self) -> Option<Arch> {
+        None
+    }
+
+    fn templates(&self) -> &Templates {
+        &TEMPLATES
+    }
+
+    fn can_gather(&self, _: Side, _: &ScheduleOptions) -> bool {
+        false
+    }
+
+    fn mainloop(&self, key: &KernelKey) -> Arc<dyn codegen::Mainloop> {
+        Arc::new(Mainloop::of(key))
+    }
+
+    fn stored_block(&self, epilogue: &EpiloguePlan, stages: EpilogueStages, rows: u32) -> Block {
+        Block { threads: 128, shared: shared_memory::stored(epilogue, stages, rows), epilogue_stages: stages }
+    }
+
+    fn stored_holes(&self, _: &Plan) -> Value {
+        json!({})
+    }
+
+    fn aux_descriptor(&self, layout: &Layout) -> Descriptor {
+        by_rows(layout)
+    }
+
+    fn operand_descriptors(&self, plan: &Plan, _: &Shape, [a, b]: &[Layout; 2]) -> Vec<Descriptor> {
+        vec![if plan.key.a_is_mn_major() { by_rows(a) } else { strided(a, a.line, a.col) }, by_rows(b)]
+    }
+
+    fn launch_attributes(&self, _: &Plan) -> LaunchAttributes {
+        LaunchAttributes { clusters: false, pdl: false }
+    }
+
+    fn tensor_cores(&self, _: &Plan) -> TensorCores {
+        TensorCores { col_step: WG_COLS, fmas_per_cycle: None }
+    }
+}
+
+/// A tensor whose columns are contiguous.
+fn by_rows(layout: &Layout) -> Descriptor {
+    strided(layout, layout.across().0, layout.line)
+}
+
+/// The `TensorMap` of `templates/ptx.cu`. A plane is a half of the pairs, or else a group's matrix.
+fn strided(layout: &Layout, inner: Dimension, outer: Dimension) -> Descriptor {
+    let (plane, element_bytes) = (if layout.half.extent > 1 { layout.half } else { layout.batch }, layout.dtype.size());
+    Descriptor::Strided {
+        address: if layout.is_empty() { Address::Zeros } else { layout.address },
+        strides: [outer, plane, layout.batch].map(|dimension| dimension.stride * element_bytes),
+        width: inner.extent,
+        element_bytes,
+    }
+}

@@ -1,0 +1,133 @@
+//! What a back end must supply. No method has a default, so a new back end never inherits another's behaviour.
+
+use std::fmt::Debug;
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use super::epilogue::{EpiloguePlan, EpilogueStages};
+use super::layout::{Address, Layout};
+use super::tiling::{Candidate, Limits};
+use super::{Block, Gemm, KernelKey, Pipeline, Plan, Shape, Templates};
+use crate::Arch;
+use crate::call::Side;
+use crate::common::schedule::{BackendName, ScheduleOptions};
+
+/// One family of kernels: how they load, multiply and store, and which cards run them.
+pub trait Backend: Debug + Sync {
+    /// Its word in a schedule.
+    fn name(&self) -> BackendName;
+
+    /// The one architecture that it runs on, or `None` if it runs on all.
+    fn required_arch(&self) -> Option<Arch>;
+
+    /// The shared templates and its own. It supplies `kernel`, and every partial that the shared ones leave open.
+    fn templates(&self) -> &Templates;
+
+    /// Whether a GEMM with this schedule can gather the rows of a 16-bit operand as it loads them.
+    fn can_gather(&self, side: Side, lines: &ScheduleOptions) -> bool;
+
+    /// The mainloop of a GEMM.
+    fn mainloop(&self, key: &KernelKey) -> Arc<dyn Mainloop>;
+
+    /// The thread block of a kernel that has no GEMM, and runs the epilogue on tiles of `rows` rows.
+    fn stored_block(&self, epilogue: &EpiloguePlan, stages: EpilogueStages, rows: u32) -> Block;
+
+    /// The holes of its own templates, for such a kernel.
+    fn stored_holes(&self, plan: &Plan) -> Value;
+
+    /// The `TensorMap` through which the epilogue loads or stores an auxiliary tensor.
+    fn aux_descriptor(&self, layout: &Layout) -> Descriptor;
+
+    /// The `TensorMap`s at the start of a GEMM's `Operands`, in order. `layouts` has A and then B.
+    fn operand_descriptors(&self, plan: &Plan, shape: &Shape, layouts: &[Layout; 2]) -> Vec<Descriptor>;
+
+    fn launch_attributes(&self, plan: &Plan) -> LaunchAttributes;
+
+    fn tensor_cores(&self, plan: &Plan) -> TensorCores;
+}
+
+impl PartialEq for dyn Backend {
+    fn eq(&self, other: &Self) -> bool {
+        self.name() == other.name()
+    }
+}
+
+impl Eq for dyn Backend {}
+
+impl Hash for dyn Backend {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.name().hash(state);
+    }
+}
+
+/// One way to multiply a tile. Each back end implements this for an enum of its own mainloops.
+pub trait Mainloop: Debug + Send + Sync {
+    /// The template that defines the CUDA `struct Mainloop`.
+    fn template(&self) -> &'static str;
+
+    /// The warpgroup tiles in a block's tile, if it works with only one number of them.
+    fn fixed_wg_tiles(&self, arch: Arch) -> Option<u32>;
+
+    /// Where the search for a tile starts.
+    fn limits(&self, key: &KernelKey, epilogue: &EpiloguePlan) -> Limits;
+
+    /// Lays out a thread block for one tile. The error spells out the sum that does not fit in shared memory.
+    fn fit(&self, candidate: &Candidate) -> Result<(Block, Pipeline), String>;
+
+    /// The blocks in a cluster, for a product that is `blocks` tiles wide and a schedule that has `asked` for so many.
+    fn cluster(&self, asked: Option<u32>, blocks: usize) -> u32;
+
+    /// The holes of its back end's own templates.
+    fn holes(&self, plan: &Plan, gemm: &Gemm) -> Value;
+}
+
+/// How a kernel is told where a tensor lies: the contents of one `TensorMap` of its parameters.
+#[derive(Clone, Copy, Debug)]
+pub enum Descriptor {
+    /// The driver encodes it as 128 bytes, at a multiple of 64.
+    Tma(TmaMap),
+    /// The place of a TMA map that no tile of this problem uses. Encoding takes the host time, so it is left as zeros.
+    Unused,
+    /// A pointer, three `u64` and two `u32`.
+    Strided {
+        address: Address,
+        /// In bytes, from one line, one plane and one group to the next.
+        strides: [usize; 3],
+        /// The elements in a line.
+        width: usize,
+        element_bytes: usize,
+    },
+}
+
+/// The arguments of `cuTensorMapEncodeTiled`. Each array starts with the innermost dimension, and has `rank` entries
+/// that count.
+#[derive(Clone, Copy, Debug)]
+pub struct TmaMap {
+    pub address: Address,
+    pub element_bytes: usize,
+    pub rank: usize,
+    pub extents: [u64; 5],
+    /// In bytes. The driver takes all but the first.
+    pub strides: [u64; 5],
+    /// The extents of the box that one copy moves.
+    pub box_extents: [u32; 5],
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct LaunchAttributes {
+    /// Whether the kernel must be launched in clusters of [`Shape::cluster`] blocks, even if that is 1.
+    pub clusters: bool,
+    /// Whether it waits for the kernel before it by itself, and so allows programmatic dependent launch.
+    pub pdl: bool,
+}
+
+/// What a timeline measures a GEMM against.
+#[derive(Clone, Copy, Debug)]
+pub struct TensorCores {
+    /// A warpgroup multiplies its columns in multiples of this.
+    pub col_step: u32,
+    /// The multiply-adds of one multiprocessor in a cycle, if that is known.
+    pub fmas_per_cycle: Option<f64>,
+}

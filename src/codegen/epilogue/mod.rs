@@ -1,0 +1,166 @@
+//! The epilogue's part of a plan: how each of its tensors moves, and what it costs in registers and instructions.
+
+mod aux_tensor;
+mod cuda;
+mod emit;
+mod hoist;
+mod quantized_store;
+
+pub use aux_tensor::{AuxTensor, EpilogueStages};
+pub use emit::holes;
+use hoist::Hoisted;
+pub use quantized_store::{QuantizedStores, fused_format};
+
+use super::{FRAGMENT_ROWS, KIB, KernelKey, SUBTILE, WG_COLS};
+use crate::ir::{Across, Along, Formula, Reduction};
+
+/// The height of a light epilogue's tile. Taller tiles are no faster.
+const TALLEST: u32 = 192;
+
+/// The most instructions for one fragment, and the most registers, that a light epilogue takes.
+const LIGHT_COST: u32 = 192;
+const LIGHT_REGISTERS: u32 = 28;
+
+#[derive(Clone, Debug)]
+pub struct EpiloguePlan {
+    /// Lowered, with only the wanted outputs.
+    pub formula: Formula,
+    pub aux: Vec<AuxTensor>,
+    /// The indices of the inputs that lack an axis of the product. The kernel reads them straight from global memory.
+    pub broadcasts: Vec<usize>,
+    pub reductions: Vec<ReducedOutput>,
+    pub quantized: QuantizedStores,
+    hoisted: Hoisted,
+}
+
+/// An output that is reduced over rows or columns.
+#[derive(Clone, Copy, Debug)]
+pub struct ReducedOutput {
+    /// Its index among the wanted outputs.
+    pub output: usize,
+    pub reduction: Reduction,
+    pub onto: Onto,
+    pub by_group: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Onto {
+    /// `[row]`
+    Row,
+    /// `[col]` or `[group, col]`, and their pair forms.
+    Col,
+    /// `[group]`, or a single number.
+    Whole,
+}
+
+impl EpiloguePlan {
+    pub fn new(formula: &Formula, key: &KernelKey) -> Self {
+        let present: Vec<_> = (0..).zip(&key.inputs).map(|(index, dtype)| index == 0 || dtype.is_some()).collect();
+        let formula = formula.lower(&present, &key.outputs.iter().map(Option::is_some).collect::<Vec<_>>());
+        let reads = formula.reads();
+        let broadcasts = (1..reads.len()).filter(|&index| reads[index] && !formula.inputs[index].axes.is_element());
+        let reductions = formula.outputs.iter().enumerate().filter_map(|(index, output)| {
+            let onto = match (output.axes.along, output.axes.across) {
+                (Along::Row, Across::None) => Onto::Row,
+                (Along::Row, _) => return None,
+                (_, Across::None) => Onto::Whole,
+                _ => Onto::Col,
+            };
+            let by_group = output.axes.along == Along::Group;
+            Some(ReducedOutput { output: index, reduction: output.reduction?, onto, by_group })
+        });
+        Self {
+            aux: aux_tensor::lay_out(&formula, key, &reads),
+            broadcasts: broadcasts.collect(),
+            reductions: reductions.collect(),
+            quantized: QuantizedStores::of(&formula, key),
+            hoisted: Hoisted::of(&formula),
+            formula,
+        }
+    }
+
+    /// The epilogue's name, as CUDA can spell it.
+    pub fn identifier(&self) -> String {
+        cuda::identifier(&self.formula.name)
+    }
+
+    /// 2 if the product's columns are pairs, and otherwise 1.
+    pub fn product_halves(&self) -> u32 {
+        self.formula.inputs[0].axes.halves() as u32
+    }
+
+    /// The epilogue's columns in one warpgroup tile. A pair counts as one.
+    pub fn wg_cols(&self) -> u32 {
+        WG_COLS / self.product_halves()
+    }
+
+    /// The epilogue tiles, of 16 rows by 64 columns, in one fragment.
+    pub fn tiles_per_fragment(&self) -> u32 {
+        2 / self.product_halves()
+    }
+
+    /// Tiles must start at multiples of this from their group's first row. A reduction over rows needs whole subtiles.
+    pub fn grain(&self) -> u32 {
+        if self.reductions.iter().any(|reduced| reduced.onto != Onto::Row) { SUBTILE } else { FRAGMENT_ROWS }
+    }
+
+    /// The bytes that are loaded for one epilogue tile.
+    pub fn input_bytes(&self) -> u32 {
+        self.aux.iter().filter(|aux| !aux.is_output).map(AuxTensor::bytes).sum()
+    }
+
+    /// The size of the kernel's `Hoisted`, for tiles of up to `rows` rows.
+    pub fn hoisted_bytes(&self, rows: u32) -> u32 {
+        self.hoisted.bytes(rows, self.wg_cols())
+    }
+
+    /// Stages of one fragment each, or of one epilogue tile if that would be large. Unless their `count` is given,
+    /// there are three if inputs must be loaded well ahead, and otherwise two.
+    pub fn usual_stages(&self, count: Option<u32>) -> EpilogueStages {
+        let tile_bytes = self.aux.iter().map(|aux| aux.offset + aux.bytes()).fold(KIB, u32::max);
+        let tiles_per_stage =
+            if self.tiles_per_fragment() * tile_bytes > 8 * KIB { 1 } else { self.tiles_per_fragment() };
+        EpilogueStages {
+            count: count.unwrap_or(if self.input_bytes() > 0 { 3 } else { 2 }),
+            tiles_per_stage,
+            tile_bytes,
+        }
+    }
+
+    /// Roughly, the instructions that a thread runs for one fragment.
+    pub fn fragment_cost(&self) -> u32 {
+        8 * self.tiles_per_fragment() * self.hoisted.element_cost
+    }
+
+    /// Whether it is cheap enough for the tallest tile, and for an unrolled loop.
+    pub fn is_light(&self) -> bool {
+        let only_maps = self.reductions.is_empty() && self.quantized.stores.is_empty();
+        only_maps && self.fragment_cost() <= LIGHT_COST && self.registers() <= LIGHT_REGISTERS
+    }
+
+    /// The tallest tile whose accumulators leave it enough registers, if the mainloop itself needs hardly any.
+    pub fn max_rows(&self) -> u32 {
+        match self.registers() {
+            _ if self.is_light() => TALLEST,
+            0..=48 => 160,
+            49..=80 => 128,
+            81..=112 => 96,
+            _ => 64,
+        }
+    }
+
+    /// An estimate of the registers that it needs beside the accumulators.
+    fn registers(&self) -> u32 {
+        let (hoisted, tiles) = (&self.hoisted, self.tiles_per_fragment());
+        let partials = self.reductions.iter().map(|reduced| match reduced.onto {
+            Onto::Row => 4,
+            Onto::Col => 2 * tiles * self.formula.outputs[reduced.output].values.len() as u32,
+            Onto::Whole => 1,
+        });
+        let aux = self.aux.iter().map(|aux| aux.bytes() / 512);
+        let quantized = self.quantized.stores.iter().map(|store| 16 + 8 * tiles * store.halves);
+        let kept = hoisted.by_tile.len() + 2 * hoisted.by_col.len() + 4 * hoisted.by_row.len();
+        let temporaries = hoisted.element_width + (hoisted.element_cost / 16).min(16);
+        partials.chain(aux).chain(quantized).sum::<u32>() + kept as u32 + temporaries
+    }
+}

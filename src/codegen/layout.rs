@@ -1,0 +1,168 @@
+//! One description for every tensor that a kernel touches, and the test of whether the kernel can address it.
+
+use crate::common::device::DevicePtr;
+use crate::ir::{Across, Along, Axes};
+use crate::{DType, Pairs, Tensor};
+
+/// TMA and `cp.async` want addresses and strides in multiples of this many bytes.
+pub const ALIGNMENT: usize = 16;
+
+/// Where a tensor starts. The caller supplies outputs and the workspace only at the launch.
+#[derive(Clone, Copy, Debug)]
+pub enum Address {
+    Given(DevicePtr),
+    Output(usize),
+    Workspace(usize),
+    /// 16 bytes of zeros, which stand in for an empty tensor.
+    Zeros,
+}
+
+impl Address {
+    pub fn is_aligned(self) -> bool {
+        !matches!(self, Self::Given(DevicePtr(at)) if at % ALIGNMENT as u64 != 0)
+    }
+}
+
+/// Hands out parts of the workspace.
+#[derive(Default)]
+pub struct Workspace {
+    pub bytes: usize,
+}
+
+impl Workspace {
+    pub fn take(&mut self, bytes: usize) -> Address {
+        let start = self.bytes.next_multiple_of(256);
+        self.bytes = start + bytes;
+        Address::Workspace(start)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Dimension {
+    pub extent: usize,
+    /// In elements.
+    pub stride: usize,
+}
+
+impl Dimension {
+    pub const SINGLE: Self = Self { extent: 1, stride: 0 };
+}
+
+/// A tensor as `[batch][line][col]`, where a column may be a pair. Weights have their `n` as columns and `k` as lines.
+#[derive(Clone, Copy, Debug)]
+pub struct Layout {
+    pub address: Address,
+    pub dtype: DType,
+    pub batch: Dimension,
+    pub line: Dimension,
+    pub col: Dimension,
+    pub half: Dimension,
+    pub pairs: Pairs,
+}
+
+impl Layout {
+    fn new(address: Address, dtype: DType, [batch, line, width]: [Dimension; 3], halves: usize, pairs: Pairs) -> Self {
+        let (col, pairs) =
+            (Dimension { extent: width.extent / halves, ..width }, if halves == 2 { pairs } else { Pairs::Halves });
+        let half = Dimension { extent: halves, stride: pairs.block(col.extent) * col.stride };
+        Self { address, dtype, batch, line, col, half, pairs }
+    }
+
+    /// An input or output with these axes. A weight gradient has a matrix for each group.
+    pub fn of<D>(tensor: &Tensor<D>, address: Address, axes: Axes, pairs: Pairs) -> Self {
+        let dimension = |index: usize| Dimension { extent: tensor.shape[index], stride: tensor.strides[index] };
+        let dimensions = match tensor.shape.len() {
+            3 if axes.is_element() => [0, 1, 2].map(dimension),
+            rank => [
+                Dimension::SINGLE,
+                if axes.along == Along::None { Dimension::SINGLE } else { dimension(0) },
+                if axes.across == Across::None { Dimension::SINGLE } else { dimension(rank - 1) },
+            ],
+        };
+        Self::new(address, tensor.dtype, dimensions, axes.halves(), pairs)
+    }
+
+    /// An operand `[rows, cols]`.
+    pub fn matrix(tensor: &Tensor<Address>) -> Self {
+        Self::of(tensor, tensor.data, Axes { along: Along::Row, across: Across::Col }, Pairs::Halves)
+    }
+
+    /// `w[groups, n, k]`
+    pub fn weights(w: &Tensor<Address>, halves: usize, pairs: Pairs) -> Self {
+        let dimensions = [0, 2, 1].map(|index| Dimension { extent: w.shape[index], stride: w.strides[index] });
+        Self::new(w.data, w.dtype, dimensions, halves, pairs)
+    }
+
+    /// One matrix of the batch, which lies at `address`.
+    pub fn matrix_at(&self, address: Address) -> Self {
+        Self { address, batch: Dimension::SINGLE, ..*self }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.batch.extent == 0 || self.line.extent == 0 || self.col.extent == 0
+    }
+
+    pub fn is_interleaved(&self) -> bool {
+        self.pairs != Pairs::Halves
+    }
+
+    /// The columns and their halves, where the columns are innermost. Interleaved pairs then count as one long run.
+    pub fn across(&self) -> (Dimension, Dimension) {
+        let Self { col, half, .. } = *self;
+        if self.is_interleaved() {
+            (Dimension { extent: 2 * col.extent, ..col }, Dimension::SINGLE)
+        } else {
+            (col, half)
+        }
+    }
+
+    /// Whether its pairs, if it has any, lie like this.
+    pub fn has(&self, pairs: Pairs) -> bool {
+        self.half.extent == 1 || self.pairs == pairs
+    }
+
+    /// Whether a tensor map can describe it, with lines or else columns innermost.
+    pub fn is_addressable(&self, lines_innermost: bool) -> bool {
+        let (inner, outer) = if lines_innermost { (self.line, self.col) } else { (self.col, self.line) };
+        let is_aligned = |Dimension { extent, stride }| {
+            let bytes = stride.saturating_mul(self.dtype.size());
+            extent == 1 || bytes % ALIGNMENT == 0 && (1..1 << 34).contains(&bytes)
+        };
+        // Interleaved pairs with the columns innermost are mapped as one run.
+        let halves_start_well = self.is_interleaved() && !lines_innermost || is_aligned(self.half);
+        self.address.is_aligned()
+            && inner.stride == 1
+            && is_aligned(outer)
+            && is_aligned(self.batch)
+            && halves_start_well
+    }
+
+    /// The same elements in the workspace, with the innermost dimension padded to whole `multiple`s of elements.
+    pub fn packed(
+        &self,
+        workspace: &mut Workspace,
+        dtype: DType,
+        pairs: Pairs,
+        lines_innermost: bool,
+        multiple: usize,
+    ) -> Self {
+        let (cols, halves) = (self.col.extent, self.half.extent);
+        let pairs = if halves == 2 { pairs } else { Pairs::Halves };
+        let (line_stride, col_stride, run, batch_stride) = if lines_innermost {
+            let pitch = self.line.extent.next_multiple_of(multiple);
+            (1, pitch, cols, pitch * cols * halves)
+        } else {
+            let run = cols.next_multiple_of(multiple);
+            (run * halves, 1, run, run * halves * self.line.extent)
+        };
+        Self {
+            address: workspace.take(self.batch.extent * batch_stride * dtype.size()),
+            dtype,
+            batch: Dimension { stride: batch_stride, ..self.batch },
+            line: Dimension { stride: line_stride, ..self.line },
+            col: Dimension { stride: col_stride, ..self.col },
+            half: Dimension { stride: pairs.block(run) * col_stride, ..self.half },
+            pairs,
+        }
+    }
+}
