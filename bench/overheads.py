@@ -1,6 +1,6 @@
 """What each of these costs: determinism, the epilogue alone, the portable back end, a first call, the host."""
 
-import argparse
+import itertools
 import os
 import statistics
 import subprocess
@@ -12,8 +12,10 @@ import torch
 
 import entry
 import grouptile as gt
+import measures
 from peers import KERNELS, Layer
-from workloads import WORKLOADS, Contestant, race, require_gpu
+from problem import Problem, decoding
+from workloads import NAMED, WORKLOADS, Contestant, race
 
 FIRST_CALL = """
 import time, torch, grouptile as gt
@@ -23,6 +25,19 @@ torch.cuda.synchronize()
 began = time.perf_counter()
 act = gt.Epilogue("epilogue mine(acc[row, 2*col]) { let gate, up = acc; out h[row, col] = silu(gate) * up }")
 gt.grouped_linear(x, w, offs, act)
+gt.synchronize()
+print(time.perf_counter() - began)
+"""
+
+FIRST_STEP = """
+import time, torch, grouptile as gt
+tokens = torch.randn(8192, 2048, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+weights, ids = torch.randn(8192, 128, device="cuda", requires_grad=True).softmax(-1).topk(8)
+layer = gt.nn.Experts(128, 2048, 768, device="cuda", dtype=torch.bfloat16)
+torch.cuda.synchronize()
+began = time.perf_counter()
+act = gt.Epilogue("epilogue mine(acc[row, 2*col]) { let gate, up = acc; out h[row, col] = gelu(gate) * up }")
+gt.moe(tokens, layer.w1, layer.w2, ids, weights, act).sum().backward()
 gt.synchronize()
 print(time.perf_counter() - began)
 """
@@ -87,36 +102,63 @@ def portable() -> None:
     print(f"the geometric mean of {len(shares)} cells is {statistics.geometric_mean(shares):.3f}")
 
 
+def seconds(program: str, cache: str) -> float:
+    """What a program prints in a new process. The driver's own cache, which NVRTC uses, is off."""
+    environment = os.environ | {"GROUPTILE_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}
+    return float(subprocess.check_output([sys.executable, "-c", program], env=environment))
+
+
 def first_call() -> None:
     with tempfile.TemporaryDirectory() as cache:
         for state in ("cold", "warm"):
-            environment = os.environ | {"GROUPTILE_CACHE_DIR": cache}
-            seconds = float(subprocess.check_output([sys.executable, "-c", FIRST_CALL], env=environment))
-            print(f"from new text to the first result, {state} cache: {seconds:.3f} s")
+            print(f"from new text to the first result, {state} cache: {seconds(FIRST_CALL, cache):.3f} s", flush=True)
+
+
+def first_step() -> None:
+    with tempfile.TemporaryDirectory() as cache:
+        print(f"the first step with a new activation, cold cache: {seconds(FIRST_STEP, cache):.2f} s", flush=True)
+
+
+def microseconds(call: Contestant, calls: int, *, wait: bool, runs: int = 21) -> float:
+    """The median time of a call, in runs of `calls` that start on an idle GPU. With `wait`, its work counts too."""
+    times = []
+    for _ in range(runs):
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        for _ in range(calls):
+            call()
+        if wait:
+            torch.cuda.synchronize()
+        times.append((time.perf_counter() - began) / calls)
+    return 1e6 * statistics.median(times)
 
 
 def host_time() -> None:
     x, w = (torch.randn(shape, device="cuda").bfloat16() for shape in [(64, 64), (4, 128, 64)])
-    offs, laps = gt.offsets([16] * 4, "cuda"), []
-    for _ in range(20):
-        gt.synchronize()
-        began = time.perf_counter()
-        for _ in range(200):
-            gt.grouped_linear(x, w, offs, gt.swiglu)
-        laps.append((time.perf_counter() - began) / 200)
-    print(f"host time of a warm grouped_linear: {sorted(laps)[10] * 1e6:.1f} µs")
+    offs = gt.offsets([16] * 4, "cuda")
+    linear = microseconds(lambda: gt.grouped_linear(x, w, offs, gt.swiglu), 200, wait=False)
+    print(f"host time of a warm grouped_linear: {linear:.1f} µs", flush=True)
+    problem = Problem(NAMED["qwen3-30b"])
+    step = microseconds(problem.step(problem.ours), 10, wait=False)  # so few that the queue of launches never fills
+    print(f"host time of a forward and backward pass of moe: {step:.0f} µs", flush=True)
 
 
-def main() -> None:
-    measures = {measure.__name__: measure for measure in (determinism, apply, portable, first_call, host_time)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=measures, default=list(measures))
-    chosen = parser.parse_args().only
-    require_gpu(parser)
-    print(torch.cuda.get_device_name(), "torch", torch.__version__)
-    for name in chosen:
-        measures[name]()
+def one_token() -> None:
+    problem = Problem(decoding(1))
+    batches = itertools.cycle(problem.batches())
+
+    def forward() -> object:
+        return problem.ours(*next(batches))
+
+    with torch.no_grad():
+        queued, alone = microseconds(forward, 200, wait=True), microseconds(forward, 1, wait=True, runs=501)
+        host = microseconds(forward, 20, wait=False)
+    print(
+        f"an eager forward pass of one token through Qwen3-30B's layer: {queued:.1f} µs back to back,"
+        f" {alone:.1f} µs with a wait after each, {host:.1f} µs of host time",
+        flush=True,
+    )
 
 
 if __name__ == "__main__":
-    main()
+    measures.run(__doc__, determinism, apply, portable, first_call, first_step, host_time, one_token)

@@ -10,10 +10,9 @@ from torch import Tensor
 
 import grouptile as gt
 from peers import Layer
-from workloads import WORKLOADS, Contestant, race, require_gpu
+from workloads import NAMED, Contestant, race, require_gpu
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-OLMOE = next(load for load in WORKLOADS if load.name == "olmoe")
 
 # With the axes of each input that is learned.
 GATED: dict[str, dict[str, str]] = {name: {} for name in ("swiglu", "geglu", "reglu", "clamped_swiglu", "situglu")}
@@ -57,7 +56,7 @@ def main() -> None:
     require_gpu(parser)
     print(torch.cuda.get_device_name(), "torch", torch.__version__)
     for family, yardstick in ((GATED, "swiglu"), (PLAIN, "srelu")):
-        layer = Layer(replace(OLMOE, gated=family is GATED))
+        layer = Layer(replace(NAMED["olmoe"], gated=family is GATED))
         steps = {name: step(layer, name, learned) for name, learned in family.items()}
         with ThreadPoolExecutor(4) as pool:  # to compile side by side
             list(pool.map(lambda run: run() is None, steps.values()))

@@ -18,8 +18,14 @@ class Workload:
     hidden: int
     ffn: int
     rows: int  # routed tokens, summed over experts
+    top: int  # how many experts a token chooses
     gated: bool  # SwiGLU, else squared ReLU
     skew: float = 0.3  # sigma of the experts' log-normal popularity
+
+    @property
+    def tokens(self) -> int:
+        """In a race of whole layers, where each token finds all the experts that it chooses on this GPU."""
+        return self.rows // self.top
 
     @property
     def fc1_width(self) -> int:
@@ -34,14 +40,15 @@ class Workload:
 
 
 WORKLOADS = [
-    Workload("mixtral", 8, 4096, 14336, 16384, True),
-    Workload("deepseek-v3", 32, 7168, 2048, 32768, True),
-    Workload("gpt-oss", 32, 2880, 2880, 32768, True),
-    Workload("olmoe", 64, 2048, 1024, 65536, True),
-    Workload("qwen3-30b", 128, 2048, 768, 65536, True),
-    Workload("qwen3-skewed", 128, 2048, 768, 32768, True, skew=1.5),
-    Workload("nemotron-nano", 128, 2688, 1856, 49152, False),
+    Workload("mixtral", 8, 4096, 14336, 16384, 2, True),
+    Workload("deepseek-v3", 32, 7168, 2048, 32768, 8, True),
+    Workload("gpt-oss", 32, 2880, 2880, 32768, 4, True),
+    Workload("olmoe", 64, 2048, 1024, 65536, 8, True),
+    Workload("qwen3-30b", 128, 2048, 768, 65536, 8, True),
+    Workload("qwen3-skewed", 128, 2048, 768, 32768, 8, True, skew=1.5),
+    Workload("nemotron-nano", 128, 2688, 1856, 49152, 6, False),
 ]
+NAMED = {load.name: load for load in WORKLOADS}
 
 
 def race(contestants: Mapping[str, Contestant], total_ms: float = 1000.0) -> dict[str, float]:
