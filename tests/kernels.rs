@@ -52,7 +52,7 @@ fn assert_fast(kernels: &[(String, String)]) {
 /// cuobjdump from its pip wheel, else from `PATH`. It looks for nvdisasm beside itself.
 fn cuobjdump() -> PathBuf {
     let wheel = std::env::var("VIRTUAL_ENV").ok().and_then(|prefix| {
-        let pattern = format!("{}/lib/python*/site-packages/nvidia/*/bin/cuobjdump", glob::Pattern::escape(&prefix));
+        let pattern = format!("{}/lib/python*/coord-packages/nvidia/*/bin/cuobjdump", glob::Pattern::escape(&prefix));
         glob::glob(&pattern).ok()?.next()?.ok()
     });
     wheel.unwrap_or("cuobjdump".into())
@@ -91,9 +91,9 @@ fn kernels(arch: &str) -> Vec<(String, String)> {
 }
 
 /// Those of the kernels in low precision that are `chosen`. Each of the others is still planned.
-fn narrow_kernels(arch: &str, chosen: impl Fn(&str) -> bool) -> Vec<(String, String)> {
+fn quantized_kernels(arch: &str, chosen: impl Fn(&str) -> bool) -> Vec<(String, String)> {
     let backend = format!("backend {}", if arch == HOPPER { "hopper" } else { "portable" });
-    let planned = support::narrow::calls().into_iter().map(|(name, mut call)| {
+    let planned = support::quantized::calls().into_iter().map(|(name, mut call)| {
         call.options.arch = arch.parse().unwrap();
         call.options.schedule = Some(Epilogue::linear().parse_schedule(&backend).unwrap().into());
         (Plan::new(&call).unwrap_or_else(|error| panic!("{arch} {name}: {error}")), name)
@@ -102,13 +102,13 @@ fn narrow_kernels(arch: &str, chosen: impl Fn(&str) -> bool) -> Vec<(String, Str
 }
 
 /// Between them they have each mainloop of a back end.
-fn narrow_snapshots(arch: &str) -> Vec<(String, String)> {
+fn quantized_snapshots(arch: &str) -> Vec<(String, String)> {
     let names = ["fp8_block_swiglu_fc1", "mxfp4_weights_fc1", "fp8_block_swiglu_dw1", "mxfp8_swiglu_fc2"];
-    narrow_kernels(arch, |name| names[..if arch == HOPPER { 4 } else { 2 }].contains(&name))
+    quantized_kernels(arch, |name| names[..if arch == HOPPER { 4 } else { 2 }].contains(&name))
 }
 
 fn snapshots() -> Vec<(String, String)> {
-    [HOPPER, "sm_80"].into_iter().flat_map(|arch| [kernels(arch), narrow_snapshots(arch)].concat()).collect()
+    [HOPPER, "sm_80"].into_iter().flat_map(|arch| [kernels(arch), quantized_snapshots(arch)].concat()).collect()
 }
 
 #[test]
@@ -126,7 +126,9 @@ fn the_recorded_cuda_is_fast() {
 #[test]
 fn the_portable_cuda_is_fast_on_every_card() {
     assert_fast(
-        &["sm_86", "sm_89", "sm_100", "sm_120"].map(|arch| [kernels(arch), narrow_snapshots(arch)].concat()).concat(),
+        &["sm_86", "sm_89", "sm_100", "sm_120"]
+            .map(|arch| [kernels(arch), quantized_snapshots(arch)].concat())
+            .concat(),
     );
 }
 
@@ -151,7 +153,7 @@ fn every_built_in_is_fast() {
 
 #[test]
 fn every_precision_is_fast_on_hopper() {
-    assert_fast(&narrow_kernels(HOPPER, |_| true));
+    assert_fast(&quantized_kernels(HOPPER, |_| true));
 }
 
 #[test]
@@ -159,7 +161,7 @@ fn a_schedule_for_16_bits_goes_with_any_precision() {
     let schedules =
         ["tile 32 x 128; stages 8", "tile 192 x 128", "tile 64 x 256; buffers 8", "heights fixed; stages 2"];
     for (lines, (name, mut call)) in
-        schedules.into_iter().flat_map(|lines| std::iter::repeat(lines).zip(support::narrow::calls()))
+        schedules.into_iter().flat_map(|lines| std::iter::repeat(lines).zip(support::quantized::calls()))
     {
         call.options.schedule = Some(Epilogue::linear().parse_schedule(lines).unwrap().into());
         Plan::new(&call).unwrap_or_else(|error| panic!("{name} with {lines}: {error}"));
@@ -168,7 +170,7 @@ fn a_schedule_for_16_bits_goes_with_any_precision() {
 
 #[test]
 fn block_fp8_is_multiplied_in_fp8_on_hopper() {
-    for (name, cuda) in narrow_snapshots(HOPPER) {
+    for (name, cuda) in quantized_snapshots(HOPPER) {
         assert_eq!(sass(&name, &cuda).contains("F32.E4M3.E4M3"), name.contains("fp8_block"), "{name}");
     }
 }
@@ -198,9 +200,9 @@ fn no_kernel_reads_a_timer() {
 
 /// ptxas may move a load of read-only memory ahead of anything, and the kernel before may still be writing it.
 #[test]
-fn a_kernel_that_overlaps_awaits_the_one_before_it_first() {
+fn a_kernel_with_pdl_first_waits_for_the_one_before_it() {
     for (name, cuda) in
-        [kernels(HOPPER), narrow_snapshots(HOPPER)].concat().iter().filter(|(name, _)| !name.ends_with("apply"))
+        [kernels(HOPPER), quantized_snapshots(HOPPER)].concat().iter().filter(|(name, _)| !name.ends_with("apply"))
     {
         let sass = sass(name, cuda);
         let (before, _) = sass.split_once("ACQBULK").unwrap();
@@ -242,11 +244,11 @@ fn any_name_compiles() {
             out asm[row] = sum(class)
         }",
         // The templates' own, and names that differ by the suffixes that the emitter adds.
-        "epilogue sum_slots(i[row, 2*col], site[row, col], tile[col], p[2*col], p_0[col], hoisted[row], row, col, INF) {
+        "epilogue sum_slots(i[row, 2*col], coord[row, col], tile[col], p[2*col], p_0[col], hoisted[row], row, col, INF) {
             let arguments, lane_id = i + p
-            let site_in = site * tile * p_0
-            let i_ = arguments * hoisted + site_in * row
-            out i_in[row, col] = i_ * lane_id * i_ + col * site_in * INF
+            let coord_in = coord * tile * p_0
+            let i_ = arguments * hoisted + coord_in * row
+            out i_in[row, col] = i_ * lane_id * i_ + col * coord_in * INF
             out Epilogue[2*col] = sum(i)
             out Epilogue_0[col] = amax(i_)
         }",

@@ -126,8 +126,15 @@ fn the_cost_model_picks_the_cluster_by_the_width() {
 }
 
 #[test]
-fn a_schedule_that_just_fills_shared_memory_fits() {
-    for lines in ["tile 128 x 128; stages 6; buffers 4", "tile 128 x 256; stages 4; buffers 4"] {
-        Plan::new(&call(Kernel::Fc2, &format!("backend hopper; {lines}"), &[1], 8)).unwrap();
+fn a_schedule_that_just_fills_shared_memory_fits_and_one_more_stage_does_not() {
+    // A block of an H100 has 227 KiB. The stages take 192, the buffers 32, and barriers and hoisted values 3.
+    for (tile, stages, stage_bytes) in [("128 x 128", 6, 32 << 10), ("128 x 256", 4, 48 << 10)] {
+        let lines = |stages| format!("backend hopper; tile {tile}; stages {stages}; buffers 4");
+        let plan = |stages| Plan::new(&call(Kernel::Fc2, &lines(stages), &[1], 8));
+        let fitted = plan(stages).unwrap();
+        assert_eq!(fitted.shared_bytes(), 227 << 10);
+        assert!(fitted.emit().contains(&format!("PIPELINE_BYTES = {};", 192 << 10)));
+        let refusal = plan(stages + 1).unwrap_err().to_string();
+        assert!(refusal.contains(&format!("{} stages x {stage_bytes} bytes", stages + 1)), "{refusal}");
     }
 }

@@ -49,6 +49,26 @@ impl Plan {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::codegen::helpers::Helper;
+    use crate::jit::Cache;
+    use crate::quant::Format;
+    use crate::tune::tests::{linear, scheduled};
+
+    /// The command line cannot emit these, so no test in `tests/` compiles them without a GPU.
+    #[test]
+    fn traced_kernels_and_the_rarer_helpers_compile() {
+        let traced = BackendName::ALL.iter().map(|name| {
+            let mut call = scheduled(linear([2, 8, 8, 8]), &format!("backend {name}; tile 32 x 128"));
+            call.options.trace = true;
+            (Plan::new(&call).unwrap().emit(), "grouptile_swiglu".to_owned())
+        });
+        let helpers =
+            [Helper::Compare, Helper::Dequantize(Format::Nvfp4)].map(|helper| (helper.emit(), helper.entry()));
+        let dir = tempfile::tempdir().unwrap();
+        for (cuda, entry) in traced.chain(helpers) {
+            assert_eq!(Cache::at(dir.path()).compile(&cuda, Arch::Sm90).unwrap().name(), entry);
+        }
+    }
 
     #[test]
     fn each_card_gets_its_own_back_end_or_the_portable_one() {

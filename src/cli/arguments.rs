@@ -136,7 +136,7 @@ pub struct Schedule {
     /// The card's multiprocessors [default: this GPU's, else 132]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     pub sms: Option<u32>,
-    /// Run the kernel on the GPU, and print the tiles that it walked
+    /// Run the kernel on the GPU, and print the tiles in the order in which it took them
     #[arg(long)]
     pub trace: bool,
 }

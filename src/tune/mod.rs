@@ -41,12 +41,12 @@ pub struct Tuned {
     pub block: String,
     /// The default's time over the winner's.
     pub speedup: f64,
-    /// Every schedule that was raced: those of the last heat first, and the fastest first within a heat.
+    /// Every schedule that was raced: those of the last round first, and the fastest first within a round.
     pub trials: Vec<Trial>,
     heading: String,
 }
 
-/// How one schedule did in the last heat that it ran in.
+/// How one schedule did in the last round that it ran in.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Trial {
@@ -54,7 +54,7 @@ pub struct Trial {
     pub changes: String,
     /// Its median time, in milliseconds.
     pub ms: f64,
-    /// The default's time in the same heat over that.
+    /// The default's time in the same round over that.
     pub speedup: f64,
 }
 
@@ -70,7 +70,7 @@ impl Tuner {
         let (problem, title) = (Problem::of(call, gpu.arch())?, format!("{}.{}", self.name, call.kernel()));
         let mut race = Race::new(track, &title, self.progress);
         let (winner, speedup, trials) =
-            search::run(Candidates::new(call.clone(), gpu.sms())?, |field, budget| race.heat(field, budget))?;
+            search::run(Candidates::new(call.clone(), gpu.sms())?, |entries, budget| race.round(entries, budget))?;
         drop(race);
         if self.remember
             && let Err(error) = gpu.winners.remember(&problem, &title, &winner)

@@ -1,4 +1,4 @@
-//! Which schedules meet in which heat. It climbs from the default, one change at a time.
+//! Which schedules meet in which round. It climbs from the default, one change at a time.
 
 use std::time::Duration;
 
@@ -8,27 +8,27 @@ use super::timing::Timing;
 use crate::Result;
 use crate::common::schedule::ScheduleOptions;
 
-/// The card's time for a heat, and for the final.
-const HEAT: Duration = Duration::from_millis(300);
+/// The card's time for a round, and for the last one.
+const ROUND: Duration = Duration::from_millis(300);
 const FINAL: Duration = Duration::from_millis(400);
 
-/// The most heats that add a change to the leader, and the most changes that one tries.
+/// The most rounds that add a change to the leader, and the most changes that one tries.
 const CLIMBS: usize = 2;
 const ADDITIONS: usize = 8;
 
 /// A change that is slower than this on its own is not added to others.
 const HOPELESS: f64 = 0.97;
 
-/// How many go on from one heat to the next, beside the default.
+/// How many go on from one round to the next, beside the default.
 const SURVIVORS: usize = 3;
 
-struct Placing {
+struct Ranked {
     candidate: Candidate,
     timing: Timing,
     default: Timing,
 }
 
-impl Placing {
+impl Ranked {
     fn speedup(&self) -> f64 {
         self.default.ms / self.timing.ms
     }
@@ -38,60 +38,60 @@ impl Placing {
     }
 }
 
-/// The winner, its speedup, and every trial. `time` races a field, whose first is the default, for about so long.
+/// The winner, its speedup, and every trial. `time` races some candidates for about so long. The first is the default.
 pub fn run<D>(
     mut candidates: Candidates<D>,
     mut time: impl FnMut(&[Candidate], Duration) -> Result<Vec<Timing>>,
 ) -> Result<(ScheduleOptions, f64, Vec<Trial>)> {
     let (default, mut trials) = (candidates.default.clone(), Vec::new());
-    let mut heat = |rivals: Vec<Candidate>, budget| -> Result<Vec<Placing>> {
-        let field = [vec![default.clone()], rivals].concat();
-        let timings = time(&field, budget)?;
-        let placed = |(candidate, &timing)| Placing { candidate, timing, default: timings[0] };
-        let mut placings: Vec<_> = field.into_iter().zip(&timings).map(placed).collect();
-        placings.sort_by(|a, b| a.timing.ms.total_cmp(&b.timing.ms));
-        record(&mut trials, &placings);
-        Ok(placings)
+    let mut round = |rivals: Vec<Candidate>, budget| -> Result<Vec<Ranked>> {
+        let entries = [vec![default.clone()], rivals].concat();
+        let timings = time(&entries, budget)?;
+        let placed = |(candidate, &timing)| Ranked { candidate, timing, default: timings[0] };
+        let mut ranking: Vec<_> = entries.into_iter().zip(&timings).map(placed).collect();
+        ranking.sort_by(|a, b| a.timing.ms.total_cmp(&b.timing.ms));
+        record(&mut trials, &ranking);
+        Ok(ranking)
     };
 
-    let mut placings = heat(candidates.neighbours()?, HEAT)?;
-    let promising = placings.iter().filter(|placing| placing.speedup() > HOPELESS);
-    let changes: Vec<_> = promising.map(|placing| placing.candidate.asked.clone()).collect();
+    let mut ranking = round(candidates.neighbours()?, ROUND)?;
+    let promising = ranking.iter().filter(|ranked| ranked.speedup() > HOPELESS);
+    let changes: Vec<_> = promising.map(|ranked| ranked.candidate.asked.clone()).collect();
     for _ in 0..CLIMBS {
-        let leader = placings[0].candidate.clone();
+        let leader = ranking[0].candidate.clone();
         let added = changes.iter().filter_map(|change| candidates.propose(leader.asked.over(change)));
         let added: Vec<_> = added.take(ADDITIONS).collect();
         if added.is_empty() {
             break;
         }
-        placings = heat([survivors(&placings), added].concat(), HEAT)?;
-        if placings[0].candidate.planned == leader.planned {
+        ranking = round([survivors(&ranking), added].concat(), ROUND)?;
+        if ranking[0].candidate.planned == leader.planned {
             break;
         }
     }
 
     // The fastest of many was also lucky, so only a fresh race among a few can say what it gains.
-    let best = heat(survivors(&placings), FINAL)?.remove(0);
+    let best = round(survivors(&ranking), FINAL)?.remove(0);
     Ok(match best.timing.beats(best.default) {
         true => (best.candidate.planned.clone(), best.speedup(), trials),
         false => (default.planned, 1.0, trials),
     })
 }
 
-fn survivors(placings: &[Placing]) -> Vec<Candidate> {
-    let rivals = placings.iter().filter(|placing| !placing.is_default());
-    rivals.take(SURVIVORS).map(|placing| placing.candidate.clone()).collect()
+fn survivors(ranking: &[Ranked]) -> Vec<Candidate> {
+    let rivals = ranking.iter().filter(|ranked| !ranked.is_default());
+    rivals.take(SURVIVORS).map(|ranked| ranked.candidate.clone()).collect()
 }
 
-/// Puts a heat's results first, in place of those that its runners had before.
-fn record(trials: &mut Vec<Trial>, placings: &[Placing]) {
-    let trial = |placing: &Placing| Trial {
-        changes: placing.candidate.changes.clone(),
-        ms: placing.timing.ms,
-        speedup: placing.speedup(),
+/// Puts a round's results first, in place of those that its schedules had before.
+fn record(trials: &mut Vec<Trial>, ranking: &[Ranked]) {
+    let trial = |ranked: &Ranked| Trial {
+        changes: ranked.candidate.changes.clone(),
+        ms: ranked.timing.ms,
+        speedup: ranked.speedup(),
     };
-    trials.retain(|old| placings.iter().all(|placing| placing.candidate.changes != old.changes));
-    trials.splice(..0, placings.iter().map(trial));
+    trials.retain(|old| ranking.iter().all(|ranked| ranked.candidate.changes != old.changes));
+    trials.splice(..0, ranking.iter().map(trial));
 }
 
 #[cfg(test)]
@@ -108,7 +108,7 @@ mod tests {
         };
         let candidates = Candidates::new(linear([8, 4096, 512, 512]), 132).unwrap();
         let default = candidates.default.planned.clone();
-        let (winner, speedup, trials) = run(candidates, |field, _| Ok(field.iter().map(timing).collect())).unwrap();
+        let (winner, speedup, trials) = run(candidates, |entries, _| Ok(entries.iter().map(timing).collect())).unwrap();
         assert_eq!(trials.iter().filter(|trial| trial.changes.is_empty()).count(), 1);
         (winner.changes_from(&default), speedup)
     }

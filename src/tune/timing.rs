@@ -1,4 +1,4 @@
-//! From laps to times that can be compared.
+//! From single measurements to times that can be compared.
 
 /// A smaller gain is not worth a kernel of its own, however sure it is.
 const LEAST_GAIN: f64 = 0.005;
@@ -11,21 +11,21 @@ pub struct Timing {
 }
 
 impl Timing {
-    /// Each runner's timing, from rounds in which each has one lap.
+    /// Each schedule's timing, from repeats in which each is timed once.
     ///
-    /// The card's clock drifts with its load, so every round is first scaled to the same length.
-    pub fn of(rounds: &[Vec<f64>]) -> Vec<Self> {
-        let lengths: Vec<f64> = rounds.iter().map(|laps| laps.iter().sum()).collect();
+    /// The card's clock drifts with its load, so every repeat is first scaled to the same length.
+    pub fn of(repeats: &[Vec<f64>]) -> Vec<Self> {
+        let lengths: Vec<f64> = repeats.iter().map(|times| times.iter().sum()).collect();
         let usual = median(lengths.clone());
-        let timing = |runner: usize| {
-            let laps: Vec<_> =
-                rounds.iter().zip(&lengths).map(|(laps, length)| laps[runner] * usual / length).collect();
-            let ms = median(laps.clone());
+        let timing = |schedule: usize| {
+            let times: Vec<_> =
+                repeats.iter().zip(&lengths).map(|(times, length)| times[schedule] * usual / length).collect();
+            let ms = median(times.clone());
             // For normal noise, a median's error is 1.86 median deviations over the root of the count.
-            let deviation = median(laps.iter().map(|lap| (lap - ms).abs()).collect());
-            Self { ms, noise: 1.86 * deviation / (laps.len() as f64).sqrt() }
+            let deviation = median(times.iter().map(|time| (time - ms).abs()).collect());
+            Self { ms, noise: 1.86 * deviation / (times.len() as f64).sqrt() }
         };
-        (0..rounds[0].len()).map(timing).collect()
+        (0..repeats[0].len()).map(timing).collect()
     }
 
     /// Whether it is faster than `other` by more than chance would explain.
@@ -43,14 +43,14 @@ fn median(mut values: Vec<f64>) -> f64 {
 mod tests {
     use super::*;
 
-    /// Laps with 3% of jitter, on a clock that slows by a fifth, with one interruption.
+    /// Times with 3% of jitter, on a clock that slows by a fifth, with one interruption.
     fn race(seed: u64, times: [f64; 3]) -> Vec<Timing> {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let mut round =
-            |round| times.map(|ms| ms * (1.0 + f64::from(round) / 200.0) * (1.0 + 0.03 * rng.f64())).to_vec();
-        let mut rounds: Vec<_> = (0..40).map(&mut round).collect();
-        rounds[7][1] *= 10.0;
-        Timing::of(&rounds)
+        let mut repeat =
+            |repeat| times.map(|ms| ms * (1.0 + f64::from(repeat) / 200.0) * (1.0 + 0.03 * rng.f64())).to_vec();
+        let mut repeats: Vec<_> = (0..40).map(&mut repeat).collect();
+        repeats[7][1] *= 10.0;
+        Timing::of(&repeats)
     }
 
     #[test]

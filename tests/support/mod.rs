@@ -1,8 +1,8 @@
 //! What the test programs share. Each uses only a part of it.
 #![allow(dead_code)]
 
-pub mod narrow;
 pub mod programs;
+pub mod quantized;
 
 use std::path::PathBuf;
 use std::process::Command;
