@@ -52,7 +52,7 @@ fn assert_fast(kernels: &[(String, String)]) {
 /// cuobjdump from its pip wheel, else from `PATH`. It looks for nvdisasm beside itself.
 fn cuobjdump() -> PathBuf {
     let wheel = std::env::var("VIRTUAL_ENV").ok().and_then(|prefix| {
-        let pattern = format!("{}/lib/python*/coord-packages/nvidia/*/bin/cuobjdump", glob::Pattern::escape(&prefix));
+        let pattern = format!("{}/lib/python*/site-packages/nvidia/*/bin/cuobjdump", glob::Pattern::escape(&prefix));
         glob::glob(&pattern).ok()?.next()?.ok()
     });
     wheel.unwrap_or("cuobjdump".into())

@@ -92,8 +92,8 @@ impl Mainloop {
 
     /// The stages that must fit, and the most that may be in flight.
     ///
-    /// A stage is released only once the next is in use, and the room of one may be lost where the pipeline wraps round,
-    /// so three must always fit. A count in the schedule was written for 16-bit stages, so for others it is only a limit.
+    /// Three must always fit: a stage is released only once the next is in use, and the room of one may be lost where
+    /// the pipeline wraps round. A schedule's count was written for 16-bit stages, so for others it is only a limit.
     fn stage_counts(self, stages: Stages) -> (u32, u32) {
         match (stages, self) {
             (Stages::Auto, _) => (3, MAX_STAGES),

@@ -1,4 +1,4 @@
-//! Auxiliary tensors: the epilogue's inputs and outputs that are as large as the product, and pass through shared memory.
+//! Auxiliary tensors: inputs and outputs that are as large as the product. They pass through shared memory.
 
 use crate::DType;
 use crate::codegen::{FRAGMENT_ROWS, Form, KernelKey};

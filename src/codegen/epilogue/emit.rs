@@ -49,7 +49,8 @@ pub fn holes(plan: &Plan) -> serde_json::Value {
         json!({ "name": name, "is_output": is_output, "dtype": dtype, "halves": aux.halves, "offset": aux.offset })
     });
     let quantized_stores = plan.epilogue.quantized.stores.iter().map(|store| {
-        json!({ "name": outputs[store.index], "format": store.format.word(), "halves": store.halves, "offset": store.offset })
+        let (name, format) = (&outputs[store.index], store.format.word());
+        json!({ "name": name, "format": format, "halves": store.halves, "offset": store.offset })
     });
     let read = formula
         .inputs

@@ -1,4 +1,4 @@
-//! Which quantised outputs the epilogue writes itself, and the shared memory in which it regroups them into scale blocks.
+//! Which quantised outputs the epilogue writes itself, and the buffers in which it gathers their scale blocks.
 
 use crate::Pairs;
 use crate::call::Checked;
