@@ -34,6 +34,8 @@ pub mod gpu;
 mod ir;
 pub mod jit;
 mod lang;
+mod lower;
+pub mod program;
 #[cfg(feature = "python")]
 mod python;
 pub mod quant;

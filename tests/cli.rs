@@ -146,7 +146,9 @@ fn one_command_compiles_a_training_step() {
     };
     let cold = run("1G", 0).0;
     let roles: Vec<_> = cold.lines().filter_map(|line| Some(line.split_once("  miss  ")?.1)).collect();
-    assert_eq!(roles, ["fc1", "fc1, forward only", "fc2", "dact", "dbias2", "dx", "dw2", "sum_slots", "repack"]);
+    let of_mlp = ["repack", "fc1", "fc2", "fc1, forward only", "dact", "sum_slots", "dbias2", "combine", "dw2", "dx"];
+    let of_moe = ["route", "fc1, small batch", "fc2, small batch", "fc1, forward only, small batch", "route"];
+    assert_eq!(roles, [&of_mlp[..], &of_moe].concat());
     assert_eq!(run("1G", 0).0, cold.replace("  miss  ", "  hit   "));
 
     // A cache that cannot hold the step has not been filled.
@@ -188,7 +190,7 @@ fn emit_checks_a_snapshot_without_nvrtc() {
     }
     let (diff, complaint) = emit("--check k.cu --without bias", 1);
     assert!(diff.starts_with("--- k.cu\n+++ emitted\n@@ "), "{diff}");
-    assert!(diff.lines().any(|line| line.starts_with('-') && line.contains("bias_vector")), "{diff}");
+    assert!(diff.lines().any(|line| line.starts_with('-') && line.contains("bias_broadcast")), "{diff}");
     assert!(complaint.starts_with("error: the CUDA differs from k.cu"), "{complaint}");
     assert_eq!(fs::read_to_string(dir.path().join("k.cu")).unwrap(), cuda);
 }

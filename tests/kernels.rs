@@ -59,8 +59,12 @@ fn cuobjdump() -> PathBuf {
 }
 
 fn sass(name: &str, cuda: &str) -> String {
+    disassembled(&compile(name, cuda).cubin)
+}
+
+fn disassembled(cubin: &[u8]) -> String {
     let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, compile(name, cuda).cubin).unwrap();
+    std::fs::write(&file, cubin).unwrap();
     let dumped = Command::new(cuobjdump()).arg("-sass").arg(file.path()).output();
     let dumped = dumped.expect("cuobjdump is needed: pip install nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm");
     let sass = String::from_utf8_lossy(&dumped.stdout);
@@ -199,14 +203,17 @@ fn no_kernel_reads_a_timer() {
 }
 
 /// ptxas may move a load of read-only memory ahead of anything, and the kernel before may still be writing it.
+fn assert_waits_first(name: &str, sass: &str) {
+    let (before, _) = sass.split_once("ACQBULK").unwrap();
+    assert!(["LDG", "STG", "ATOMG", "UTMA"].iter().all(|access| !before.contains(access)), "{name}: {before}");
+}
+
 #[test]
 fn a_kernel_with_pdl_first_waits_for_the_one_before_it() {
     for (name, cuda) in
         [kernels(HOPPER), quantized_snapshots(HOPPER)].concat().iter().filter(|(name, _)| !name.ends_with("apply"))
     {
-        let sass = sass(name, cuda);
-        let (before, _) = sass.split_once("ACQBULK").unwrap();
-        assert!(["LDG", "STG", "ATOMG", "UTMA"].iter().all(|access| !before.contains(access)), "{name}: {before}");
+        assert_waits_first(name, &sass(name, cuda));
     }
 }
 
@@ -230,6 +237,22 @@ fn the_gathering_kernels_are_fast() {
             let entry = String::from_utf8_lossy(&std::fs::read(entry.unwrap()).unwrap()).into_owned();
             assert!(entry.contains("Compiling entry function") && !stalls_wgmma(&entry), "{role}");
         }
+    }
+}
+
+#[test]
+fn the_helpers_with_pdl_wait_too_and_do_not_spill() {
+    let cache = concat!(env!("CARGO_TARGET_TMPDIR"), "/cache");
+    let line = "compile relu --step --arch sm_90a --without bias,bias1,bias2 --frozen x,w1,w2 --type prob=f32";
+    let (listing, _) =
+        support::finish(support::grouptile(&line.split(' ').collect::<Vec<_>>()).env("GROUPTILE_CACHE_DIR", cache), 0);
+    assert!(!listing.contains("spills"), "{listing}");
+    for helper in ["route", "combine", "sum_slots"] {
+        let (key, _) = listing.lines().find(|line| line.ends_with(helper)).unwrap().split_once(' ').unwrap();
+        let entry = glob::glob(&format!("{}/**/{key}*", glob::Pattern::escape(cache))).unwrap().next().unwrap();
+        let entry = std::fs::read(entry.unwrap()).unwrap();
+        let cubin = &entry[entry.windows(4).position(|magic| magic == b"\x7fELF").unwrap()..];
+        assert_waits_first(helper, &disassembled(cubin));
     }
 }
 

@@ -2,14 +2,15 @@
 
 from . import _import_hooks, _native, nn
 from ._epilogue import Bound, Epilogue
-from ._expert import expert_mlp
-from ._functional import apply, grouped_linear, grouped_wgrad, offsets
-from ._moe import moe
-from ._quantized import Quantized, dequantize, quantize
-from ._record import Launched, record, synchronize
-from ._step import Step
-from ._tune import Trial, Tuned, tune
-from ._weight_cache import cache_weights, clear_weight_cache
+from ._ops.experts import expert_mlp, moe
+from ._ops.linear import apply, grouped_linear, offsets
+from ._ops.quantize import dequantize, quantize
+from ._ops.step import Step
+from ._ops.wgrad import grouped_wgrad
+from ._quantized import Quantized
+from ._runtime.record import Launched, record, synchronize
+from ._runtime.tune import Trial, Tuned, tune
+from ._runtime.weight_cache import cache_weights, clear_weight_cache
 
 __version__ = _native.VERSION
 

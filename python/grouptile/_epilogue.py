@@ -5,8 +5,8 @@ from __future__ import annotations
 import keyword
 import os
 from collections import namedtuple
-from collections.abc import Callable, Sequence
-from functools import cache, cached_property, lru_cache
+from collections.abc import Callable
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -45,41 +45,37 @@ class Epilogue:
     def __init__(self, text: str, name: str | None = None) -> None:
         if not isinstance(text, str):
             raise TypeError(f"`text` is a {type(text).__name__}; expected a str (for a file, use `Epilogue.load`)")
-        self._adopt(_native.Program.parse(text, name))
+        self._adopt(_native.Epilogue.parse(text, name))
 
-    def _adopt(self, program: _native.Program, key: str | None = None) -> None:
-        self._program = program
-        # What `named` rebuilds it from in any process: the derivations that led here, a bar, and the text.
-        self._key = key or f"|{program.text}"
-        self.name = program.name
-        self.inputs = tuple(name for name, _ in program.inputs)
-        self.outputs = tuple(name for name, _, _ in program.outputs)
-        self._differentiable = tuple(flows for _, _, flows in program.outputs)
-        self._input_axes = {name: _axes(axes) for name, axes in program.inputs}
-        self._output_axes = tuple(_axes(axes) for _, axes, _ in program.outputs)
-        self._formats = tuple(program.formats)
+    def _adopt(self, native: _native.Epilogue) -> None:
+        self._native = native
+        self._key = f"|{native.text}"  # what an operator is given, and `named` rebuilds it from in any process
+        self.name = native.name
+        self.inputs = tuple(name for name, _ in native.inputs)
+        self.outputs = tuple(name for name, _, _ in native.outputs)
+        self._differentiable = tuple(flows for _, _, flows in native.outputs)
+        self._input_axes = {name: _axes(axes) for name, axes in native.inputs}
+        self._output_axes = tuple(_axes(axes) for _, axes, _ in native.outputs)
+        self._formats = tuple(native.formats)
         self._unbound = Bound(self, {})
         self._results = _tuple_type(self.outputs)
         self._mlp_results = _tuple_type(("y", *self.outputs[1:]))
 
     @classmethod
-    def _of(cls, program: _native.Program, key: str | None = None) -> Epilogue:
+    def _of(cls, native: _native.Epilogue) -> Epilogue:
         epilogue = cls.__new__(cls)
-        epilogue._adopt(program, key)
+        epilogue._adopt(native)
         return epilogue
-
-    def _derived(self, how: str, program: _native.Program) -> Epilogue:
-        return Epilogue._of(program, f"{how} {self._key}")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], name: str | None = None) -> Epilogue:
         """Reads a `.gt` file."""
-        return cls._of(_native.Program.load(path, name))
+        return cls._of(_native.Epilogue.load(path, name))
 
     @classmethod
     def built_in(cls, name: str) -> Epilogue:
         """One of the epilogues that ship with grouptile."""
-        return cls._of(_native.Program.built_in(name))
+        return cls._of(_native.Epilogue.built_in(name))
 
     def __call__(self, /, **inputs: Value | None) -> Bound:
         """Binds inputs by name, to tensors or numbers. `None` leaves one out."""
@@ -91,38 +87,16 @@ class Epilogue:
 
     def grad(self) -> Epilogue:
         """The derived backward, which is an epilogue like any other."""
-        return Epilogue._of(self._program.grad())
+        return Epilogue._of(self._native.grad())
 
     def __str__(self) -> str:
-        return self._program.text
+        return self._native.text
 
     def __repr__(self) -> str:
-        return f"<Epilogue {self._program.signature}>"
+        return f"<Epilogue {self._native.signature}>"
 
     def __reduce__(self) -> tuple[type[Epilogue], tuple[str]]:
         return type(self), (str(self),)
-
-    @cached_property
-    def _backward(self) -> Backward:
-        program, seeds = self._program.backward()
-        return Backward(self._derived("_backward", program), seeds)
-
-    @cached_property
-    def _fused_backward(self) -> Backward:
-        program, seeds = self._program.fused_backward()
-        return Backward(self._derived("_fused_backward", program), seeds)
-
-    @cached_property
-    def _expert(self) -> Epilogue:
-        return self._derived("_expert", self._program.expert())
-
-    @cached_property
-    def _keeping_product(self) -> Epilogue:
-        return self._derived("_keeping_product", self._program.keeping_product())
-
-    @cached_property
-    def _fc2(self) -> Epilogue:
-        return self._derived("_fc2", self._program.for_kernel("fc2"))
 
 
 class Bound(NamedTuple):
@@ -132,20 +106,7 @@ class Bound(NamedTuple):
     inputs: dict[str, Value]
 
 
-class Backward(NamedTuple):
-    """A derived backward. Its outputs are the gradients of the forward's inputs, in their order."""
-
-    epilogue: Epilogue
-    seeds: Sequence[str | None]  # for each output of the forward, the input that takes its gradient
-
-    def arguments(self, forward_inputs: dict[str, Value], gradients: Sequence[Tensor | None]) -> dict[str, Value]:
-        """What it reads of the forward's inputs and of the outputs' gradients."""
-        read = {name: value for name, value in forward_inputs.items() if name in self.epilogue.inputs}
-        return read | {seed: given for seed, given in zip(self.seeds, gradients) if seed and given is not None}
-
-
-LINEAR = Epilogue._of(_native.Program.linear())
-FC2 = LINEAR._fc2
+LINEAR = Epilogue._of(_native.Epilogue.linear())
 
 
 def bound(act: Epilogue | Bound) -> Bound:
@@ -159,8 +120,4 @@ def bound(act: Epilogue | Bound) -> Bound:
 @lru_cache(maxsize=1024)
 def named(key: str) -> Epilogue:
     """The epilogue that has this `_key`."""
-    if key.startswith("|"):
-        return LINEAR if key == LINEAR._key else Epilogue(key[1:])
-    how, _, origin = key.partition(" ")
-    derived: Epilogue | Backward = getattr(named(origin), how)
-    return derived.epilogue if isinstance(derived, Backward) else derived
+    return Epilogue(key.removeprefix("|"))

@@ -61,11 +61,11 @@ impl<'a, D> Checked<'a, D> {
         checked.inputs = checked.bind_inputs()?;
         checked.choose_outputs()?;
 
-        if let Some(places) = call.places.as_ref().filter(|places| places.len() != sizes.groups) {
-            refuse!(Argument, "{} matrices are listed; expected {}, one for each group", places.len(), sizes.groups);
+        if let Some(offsets) = call.group_offsets.as_ref().filter(|offsets| offsets.len() != sizes.groups) {
+            refuse!(Argument, "{} matrices are listed; expected {}, one for each group", offsets.len(), sizes.groups);
         }
         if let (Some(_), Operands::Wgrad { .. }, [_, Some(Argument::Tensor(onto))], [Some(dw)]) =
-            (&call.places, &call.operands, &checked.inputs[..], &checked.outputs[..])
+            (&call.group_offsets, &call.operands, &checked.inputs[..], &checked.outputs[..])
             && onto.dtype != dw.dtype
         {
             refuse!(Type, "`onto` has type {}; expected {}, as it lies where the output does", onto.dtype, dw.dtype);
@@ -159,13 +159,9 @@ impl<'a, D> Checked<'a, D> {
         if !expected.is_empty() && tensor.shape != expected {
             refuse!(Argument, "`{name}` has shape {:?}; expected {expected:?}, for `{name}{axes}`", tensor.shape);
         }
-        if expected.len() == 3 && tensor.count() > 0 {
+        if expected.len() == 3 && !tensor.is_dense(self.call.group_offsets.is_some().into()) {
             let dense = Tensor::new((), tensor.dtype, &expected).strides;
-            if (usize::from(self.call.places.is_some())..3)
-                .any(|dim| expected[dim] > 1 && tensor.strides[dim] != dense[dim])
-            {
-                refuse!(Argument, "`{name}` has strides {:?}; expected {dense:?}", tensor.strides);
-            }
+            refuse!(Argument, "`{name}` has strides {:?}; expected {dense:?}", tensor.strides);
         }
         Ok(())
     }
@@ -227,13 +223,14 @@ fn formats<D>(call: &Call<D>) -> Result<[Option<Format>; 2]> {
         Operands::Linear { x, w } => {
             let [of_x, of_w] = [x, w].map(|operand| operand.quantized().map(|quantized| quantized.format));
             let formats = [of_x.or(activations), of_w.or(weights)];
-            if formats[1].is_some() && call.places.is_some() {
+            if formats[1].is_some() && call.group_offsets.is_some() {
                 refuse!(
                     Argument,
-                    "`w` is a list of matrices; expected one stack, as it is multiplied in low precision"
+                    "`{}` is a list of matrices; expected one stack, as it is multiplied in low precision",
+                    call.names[1]
                 );
             }
-            operand::check_formats(x, w, formats).map(|()| formats)
+            operand::check_formats(call.names, x, w, formats).map(|()| formats)
         }
         Operands::Wgrad { .. } => Ok([activations; 2]),
         Operands::Stored(_) => Ok([None; 2]),
@@ -241,22 +238,23 @@ fn formats<D>(call: &Call<D>) -> Result<[Option<Format>; 2]> {
 }
 
 fn operands<D>(call: &Call<D>, formats: [Option<Format>; 2]) -> Result<(Sizes, DType)> {
-    let product = &call.epilogue.inputs()[0];
+    let (product, [one, other]) = (&call.epilogue.inputs()[0], call.names);
     let groups = match &call.offs {
         Some(offs) => offsets::check_layout(offs).and_then(|()| extents::<_, 1>("offs", offs, "[groups]"))?[0],
         None => 1,
     };
     let (first, dtype, [rows, n, k]) = match &call.operands {
         Operands::Linear { x, w } => {
-            let dtype = linear_type(x, w, formats)?;
+            let dtype = linear_type((one, x), (other, w), formats)?;
             let (x, w) = (&x.described(), &w.described());
-            let ([rows, k], [experts, n, depth]) = (extents("x", x, "[rows, k]")?, extents("w", w, "[groups, n, k]")?);
+            let ([rows, k], [experts, n, depth]) =
+                (extents(one, x, "[rows, k]")?, extents(other, w, "[groups, n, k]")?);
             if depth != k {
-                let fix =
-                    if n == k { "; pass weights that are stored as [groups, k, n] transposed, as `w.mT`" } else { "" };
+                let fix = format!("; pass weights that are stored as [groups, k, n] transposed, as `{other}.mT`");
+                let fix = if n == k { &fix } else { "" };
                 refuse!(
                     Argument,
-                    "`w` has shape {:?}; expected [groups, n, {k}], as `x` is {:?}{fix}",
+                    "`{other}` has shape {:?}; expected [groups, n, {k}], as `{one}` is {:?}{fix}",
                     w.shape,
                     x.shape
                 );
@@ -265,20 +263,25 @@ fn operands<D>(call: &Call<D>, formats: [Option<Format>; 2]) -> Result<(Sizes, D
                 let fix = if groups == experts + 1 { "; leave out the leading 0" } else { "" };
                 refuse!(
                     Argument,
-                    "`offs` has {groups} elements; expected {experts}, an end row for each group of `w`{fix}"
+                    "`offs` has {groups} elements; expected {experts}, an end row for each group of `{other}`{fix}"
                 );
             }
-            ("x", dtype, [rows, n, k])
+            (one, dtype, [rows, n, k])
         }
         Operands::Wgrad { dy, x } => {
-            let ([rows, n], [others, k]) = (extents("dy", dy, "[rows, n]")?, extents("x", x, "[rows, k]")?);
+            let ([rows, n], [others, k]) = (extents(one, dy, "[rows, n]")?, extents(other, x, "[rows, k]")?);
             if others != rows {
-                refuse!(Argument, "`x` has shape {:?}; expected {rows} rows, as `dy` is {:?}", x.shape, dy.shape);
+                refuse!(
+                    Argument,
+                    "`{other}` has shape {:?}; expected {rows} rows, as `{one}` is {:?}",
+                    x.shape,
+                    dy.shape
+                );
             }
             if formats[0].is_some() {
-                quantizable("dy", dy)?;
+                quantizable(one, dy)?;
             }
-            ("dy", same_type(("dy", dy), ("x", x))?, [rows, k, n])
+            (one, same_type((one, dy), (other, x))?, [rows, k, n])
         }
         Operands::Stored(stored) => {
             let [rows, n] = extents(&product.name, stored, "[rows, n]")?;
@@ -289,17 +292,21 @@ fn operands<D>(call: &Call<D>, formats: [Option<Format>; 2]) -> Result<(Sizes, D
         refuse!(Type, "`{first}` has type {dtype}; expected bf16 or f16, or on the CPU f32 or f64");
     }
     if n % product.axes.halves() != 0 {
-        let owner = if let Operands::Linear { .. } = call.operands { "w" } else { first };
+        let owner = if let Operands::Linear { .. } = call.operands { other } else { first };
         refuse!(Argument, "`{owner}` has n = {n}; expected an even number, for `{product}`");
     }
     Ok((Sizes { groups, rows, cols: n / product.axes.halves(), k }, dtype))
 }
 
-fn linear_type<D>(x: &Operand<D>, w: &Operand<D>, formats: [Option<Format>; 2]) -> Result<DType> {
+fn linear_type<D>(
+    (one, x): (&str, &Operand<D>),
+    (other, w): (&str, &Operand<D>),
+    formats: [Option<Format>; 2],
+) -> Result<DType> {
     if let (Some(x), Some(w), [None, None]) = (x.plain(), w.plain(), formats) {
-        return same_type(("x", x), ("w", w));
+        return same_type((one, x), (other, w));
     }
-    for (name, operand) in [("x", x), ("w", w)] {
+    for (name, operand) in [(one, x), (other, w)] {
         operand.plain().map(|tensor| quantizable(name, tensor)).transpose()?;
     }
     Ok(x.plain().map_or(DType::Bf16, |x| x.dtype))

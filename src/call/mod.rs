@@ -9,7 +9,6 @@ pub(crate) use offsets::bad_offsets;
 pub(crate) use offsets::group_ends;
 pub use operand::Operand;
 
-use crate::common::device::DevicePtr;
 use crate::common::environment::Environment;
 use crate::quant::{Format, Precision};
 use crate::{Arch, DType, Epilogue, Kernel, Pairs, Result, Schedule, Tensor};
@@ -23,9 +22,14 @@ pub struct Call<D> {
     pub(crate) offs: Option<Tensor<D>>,
     pub(crate) inputs: Vec<(String, Argument<D>)>,
     wanted: Option<Vec<(String, Wanted)>>,
-    /// Where each group's matrix lies, if they are not stacked.
-    pub(crate) places: Option<Vec<DevicePtr>>,
-    pub(crate) gather: Option<Gather>,
+    /// What errors call a GEMM's two operands.
+    pub(crate) names: [&'static str; 2],
+    /// The distance in bytes of each group's matrix from its tensor's address, if they are not stacked.
+    pub(crate) group_offsets: Option<Vec<usize>>,
+    pub(crate) gather: Option<Gather<D>>,
+    /// For a row GEMM after a routing: the `[tokens, top]` ids, which were written before the kernel ahead of it began.
+    /// They are only a hint of the weights that it will read.
+    pub(crate) chosen: Option<Tensor<D>>,
     /// How it is to be run.
     pub options: Options,
 }
@@ -56,11 +60,11 @@ pub(crate) enum Side {
 }
 
 /// Says that row `r` of an operand is row `index[r]` of the matrix at its address, which is contiguous, under 2 GB,
-/// and has rows of a multiple of 16 bytes. The kernel trusts the `i64`s of `index`, so only `moe` may supply them.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Gather {
+/// and has rows of a multiple of 16 bytes. The kernel trusts the index, so only a program's routing may supply it.
+#[derive(Clone, Debug)]
+pub(crate) struct Gather<D> {
     pub side: Side,
-    pub index: DevicePtr,
+    pub index: Tensor<D>,
 }
 
 #[derive(Clone, Debug)]
@@ -95,13 +99,15 @@ pub struct Options {
 impl<D> Call<D> {
     fn new(epilogue: Epilogue, operands: Operands<D>, offs: Option<Tensor<D>>) -> Self {
         Self {
+            names: if let Operands::Wgrad { .. } = operands { ["dy", "x"] } else { ["x", "w"] },
             epilogue,
             operands,
             offs,
             inputs: Vec::new(),
             wanted: None,
-            places: None,
+            group_offsets: None,
             gather: None,
+            chosen: None,
             options: Options::default(),
         }
     }
@@ -164,6 +170,16 @@ impl<D> Call<D> {
         Self { options, ..self }
     }
 
+    /// For the GPU: each group's matrix lies so many bytes after the address of `w`, or for a weight gradient after
+    /// those of the output and of `onto`. The group stride that these tensors are described with is then ignored.
+    pub fn listed(self, offsets: Vec<usize>) -> Self {
+        Self { group_offsets: Some(offsets), ..self }
+    }
+
+    pub(crate) fn named(self, names: [&'static str; 2]) -> Self {
+        Self { names, ..self }
+    }
+
     /// Whose `schedule` block applies.
     pub(crate) fn kernel(&self) -> Kernel {
         let usual = if let Operands::Wgrad { .. } = self.operands { Kernel::Dw1 } else { Kernel::Fc1 };
@@ -196,15 +212,23 @@ impl<D> Call<D> {
                 Argument::Tensor(tensor) => (name.clone(), Argument::Tensor(convert(name, tensor)?)),
             });
         }
+        let gather = match &self.gather {
+            Some(Gather { side, index }) => Some(Gather { side: *side, index: convert("index", index)? }),
+            None => None,
+        };
+        let chosen = self.chosen.as_ref().map(|ids| convert("topk_ids", ids)).transpose()?;
         let (epilogue, wanted, options) = (self.epilogue.clone(), self.wanted.clone(), self.options.clone());
-        Ok(Call { epilogue, operands, offs, inputs, wanted, places: None, gather: None, options })
+        let (names, group_offsets) = (self.names, self.group_offsets.clone());
+        Ok(Call { epilogue, operands, offs, inputs, wanted, names, group_offsets, gather, chosen, options })
     }
-}
 
-impl Call<DevicePtr> {
-    /// Says that each group's matrix lies at an address of its own: those of `w`, or for a weight gradient those of
-    /// the output and of `onto`. The address and group stride that these tensors are described with are then ignored.
-    pub fn listed(self, places: Vec<DevicePtr>) -> Self {
-        Self { places: Some(places), ..self }
+    /// All that it reads.
+    pub(crate) fn tensors(&self) -> Vec<&Tensor<D>> {
+        let mut tensors = Vec::new();
+        let _ = self.try_map(|_, tensor| {
+            tensors.push(tensor);
+            Ok(tensor.with_data(()))
+        });
+        tensors
     }
 }

@@ -48,7 +48,7 @@ impl<D> Operand<D> {
     }
 
     /// The parts of a quantised operand are called `NAME`, `NAME.scales` and `NAME.tensor_scale`.
-    pub(super) fn try_map<'a, E>(
+    pub(crate) fn try_map<'a, E>(
         &'a self,
         name: &str,
         convert: &mut impl FnMut(&str, &'a Tensor<D>) -> Result<Tensor<E>>,
@@ -65,24 +65,29 @@ impl<D> Operand<D> {
 ///
 /// Float32 scales multiply partial sums, so they must not change within 128 of `k`, and FP8 tensor cores take both
 /// operands in FP8. The other formats are widened, each operand by itself.
-pub(super) fn check_formats<D>(x: &Operand<D>, w: &Operand<D>, formats: [Option<Format>; 2]) -> Result<()> {
+pub(super) fn check_formats<D>(
+    [one, other]: [&str; 2],
+    x: &Operand<D>,
+    w: &Operand<D>,
+    formats: [Option<Format>; 2],
+) -> Result<()> {
     [x, w].into_iter().filter_map(Operand::quantized).try_for_each(Quantized::check)?;
     if let Operand::Transposed(_) = x {
-        refuse!(Argument, "`x` is transposed, so its blocks would span groups; expected blocks along k");
+        refuse!(Argument, "`{one}` is transposed, so its blocks would span groups; expected blocks along k");
     }
     let name = |format: Option<Format>| format.map_or("not quantised", Format::word);
     match (formats, w) {
         ([Some(Format::Fp8Block128x128), _], _) => {
-            refuse!(Argument, "`x` is fp8_128x128, whose blocks would span groups; expected fp8_1x128")
+            refuse!(Argument, "`{one}` is fp8_128x128, whose blocks would span groups; expected fp8_1x128")
         }
         ([_, Some(format @ (Format::Fp8Row | Format::Fp8Block1x128))], Operand::Transposed(_)) => refuse!(
             Argument,
-            "`w` is {format} and transposed, so it has a scale for each element of k; expected fp8_128x128 or \
+            "`{other}` is {format} and transposed, so it has a scale for each element of k; expected fp8_128x128 or \
              fp8_tensor, or weights that were quantised after the transpose"
         ),
         ([of_x, of_w], _) if of_x.is_some_and(Format::is_promoted) != of_w.is_some_and(Format::is_promoted) => refuse!(
             Type,
-            "`x` is {} and `w` is {}; expected both or neither in an fp8_* format. The precision fp8_block quantises \
+            "`{one}` is {} and `{other}` is {}; expected both or neither in an fp8_* format. The precision fp8_block quantises \
              whichever is not yet",
             name(of_x),
             name(of_w)

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
+use super::abi;
 use super::epilogue::{EpiloguePlan, EpilogueStages};
 use super::layout::{Address, Layout};
 use super::tiling::{Candidate, Limits};
@@ -37,11 +38,17 @@ pub trait Backend: Debug + Sync {
     /// The holes of its own templates, for such a kernel.
     fn stored_holes(&self, plan: &Plan) -> Value;
 
-    /// The `TensorMap` through which the epilogue loads or stores an auxiliary tensor.
-    fn aux_descriptor(&self, layout: &Layout) -> Descriptor;
+    /// The type of the `TensorMap` that tells its kernels where a tensor lies.
+    fn tensor_map(&self) -> abi::Type;
 
-    /// The `TensorMap`s at the start of a GEMM's `Operands`, in order. `layouts` has A and then B.
-    fn operand_descriptors(&self, plan: &Plan, shape: &Shape, layouts: &[Layout; 2]) -> Vec<Descriptor>;
+    /// The types of `a` and `b` in a GEMM's `Operands`: each is a `TensorMap`, or an array of them.
+    fn operand_maps(&self, plan: &Plan) -> [abi::Type; 2];
+
+    /// The `TensorMap` through which the epilogue loads or stores an auxiliary tensor.
+    fn aux_descriptor(&self, layout: &Layout) -> abi::Value;
+
+    /// The values of `a` and `b`, for operands that lie like this.
+    fn operand_descriptors(&self, plan: &Plan, shape: &Shape, layouts: &[Layout; 2]) -> [abi::Value; 2];
 
     fn launch_attributes(&self, plan: &Plan) -> LaunchAttributes;
 
@@ -81,24 +88,6 @@ pub trait Mainloop: Debug + Send + Sync {
 
     /// The holes of its back end's own templates.
     fn holes(&self, plan: &Plan, gemm: &Gemm) -> Value;
-}
-
-/// How a kernel is told where a tensor lies: the contents of one `TensorMap` of its parameters.
-#[derive(Clone, Copy, Debug)]
-pub enum Descriptor {
-    /// The driver encodes it as 128 bytes, at a multiple of 64.
-    Tma(TmaMap),
-    /// The place of a TMA map that no tile of this problem uses. Encoding takes the host time, so it is left as zeros.
-    Unused,
-    /// A pointer, three `u64` and two `u32`.
-    Strided {
-        address: Address,
-        /// In bytes, from one line, one plane and one group to the next.
-        strides: [usize; 3],
-        /// The elements in a line.
-        width: usize,
-        element_bytes: usize,
-    },
 }
 
 /// The arguments of `cuTensorMapEncodeTiled`. Each array starts with the innermost dimension, and has `rank` entries

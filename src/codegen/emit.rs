@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{FRAGMENT_ROWS, Form, Gemm, Plan, TileScheduler, epilogue, quantized};
+use super::{FRAGMENT_ROWS, Form, Gemm, Plan, TileScheduler, abi, epilogue, parameters, quantized};
 use crate::Reduce;
 use crate::common::schedule::{Claim, Loop, Mix};
 use crate::quant::Format;
@@ -29,14 +29,16 @@ pub fn kernel(plan: &Plan) -> String {
         "unrolled": plan.gemm.as_ref().is_some_and(|gemm| gemm.unrolls_epilogue),
     });
     let formats = key.formats.into_iter().flatten().chain(epilogue.quantized.stores.iter().map(|store| store.format));
-    let mut holes = vec![common, block.shared.holes(), quantized::holes(formats), epilogue::holes(plan)];
+    let types = parameters::types_of(plan);
+    let mut holes =
+        vec![common, abi::holes(&types), block.shared.holes(), quantized::holes(formats), epilogue::holes(plan)];
     match &plan.gemm {
         Some(gemm) => {
             holes.extend([scheduler_holes(&plan.scheduler), gemm_holes(plan, gemm), gemm.mainloop.holes(plan, gemm)])
         }
         None => holes.push(key.backend.stored_holes(plan)),
     }
-    key.backend.templates().render("kernel", holes)
+    key.backend.templates().render("kernel", holes) + &abi::assertions(&types)
 }
 
 fn scheduler_holes(scheduler: &TileScheduler) -> Value {
@@ -68,6 +70,7 @@ fn gemm_holes(plan: &Plan, Gemm { mainloop, wg_tiles, pipeline, claim, .. }: &Ge
         "b_mn_major": key.b_is_mn_major(),
         "dynamic": *claim == Claim::Dynamic,
         "traced": key.trace,
+        "small_batch": key.small_batch,
 
         "stages": pipeline.stages,
         "pipeline_bytes": pipeline.bytes,

@@ -4,12 +4,12 @@ use std::sync::LazyLock;
 
 use serde_json::{Value, json};
 
-use super::{Backend, Templates, quantized};
+use super::{Backend, Templates, abi, parameters, quantized};
 use crate::DType;
 use crate::quant::Format;
 
 /// The elements that each warp takes in the kernels that repack and dequantise.
-pub const ELEMENTS_PER_WARP: u32 = 512;
+const ELEMENTS_PER_WARP: u32 = 512;
 
 /// The most reductions that one launch of `sum_slots` finishes.
 pub const MAX_REDUCTIONS: usize = 8;
@@ -17,8 +17,13 @@ pub const MAX_REDUCTIONS: usize = 8;
 /// The side of the square of elements that one block quantises.
 pub const QUANTIZE_SIDE: usize = 128;
 
-/// Threads in a block of any of them.
+/// Threads in a block of any of them but the one that routes.
 pub const THREADS: u32 = 256;
+
+/// The grid of a kernel that repacks or dequantises so many `runs` of neighbouring elements.
+pub fn blocks_for_runs(runs: usize, length: usize) -> usize {
+    (runs * length.div_ceil(ELEMENTS_PER_WARP as usize)).div_ceil(THREADS as usize / 32)
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Helper {
@@ -30,6 +35,10 @@ pub enum Helper {
     Compare,
     Quantize(Quantizer),
     Dequantize(Format),
+    /// Sorts the tokens' choices by their ids, which have this type.
+    Route(DType),
+    /// Gathers rows, or sums each token's.
+    Combine,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -74,7 +83,30 @@ impl Helper {
             Self::Compare => "compare",
             Self::Quantize(_) => "quantize",
             Self::Dequantize(_) => "dequantize",
+            Self::Route(_) => "route",
+            Self::Combine => "combine",
         }
+    }
+
+    pub fn parameter(self) -> abi::Struct {
+        match self {
+            Self::Repack => parameters::repack(),
+            Self::SumSlots => parameters::sum_slots(),
+            Self::Compare => parameters::compare(),
+            Self::Quantize(_) => parameters::quantize(),
+            Self::Dequantize(_) => parameters::dequantize(),
+            Self::Route(_) => parameters::route(),
+            Self::Combine => parameters::combine(),
+        }
+    }
+
+    pub fn threads(self) -> u32 {
+        if let Self::Route(_) = self { 1024 } else { THREADS }
+    }
+
+    /// Whether it calls `griddep_wait` before it touches memory.
+    pub fn waits_for_previous(self) -> bool {
+        matches!(self, Self::SumSlots | Self::Route(_) | Self::Combine)
     }
 
     /// Its CUDA C.
@@ -82,7 +114,7 @@ impl Helper {
         static SHARED: LazyLock<Templates> = LazyLock::new(|| Templates::with(&[]));
         let common = json!({
             "kind": self.kind(),
-            "threads": THREADS,
+            "threads": self.threads(),
             "per_warp": ELEMENTS_PER_WARP,
             "warps": THREADS / 32,
             "max_reductions": MAX_REDUCTIONS,
@@ -91,13 +123,16 @@ impl Helper {
         });
         let of_format = |format: Format| [json!({ "format": format.word() }), quantized::holes([format])];
         let (templates, own) = match self {
-            Self::Repack | Self::SumSlots | Self::Compare => (&*SHARED, Vec::new()),
+            Self::Repack | Self::SumSlots | Self::Compare | Self::Combine => (&*SHARED, Vec::new()),
+            Self::Route(id) => (&*SHARED, vec![json!({ "id": id.word() })]),
             Self::Dequantize(format) => (&*SHARED, of_format(format).into()),
             Self::Quantize(quantizer) => {
                 (quantizer.backend.templates(), [&of_format(quantizer.format)[..], &[quantizer.holes()]].concat())
             }
         };
-        templates.render(self.template(), own.into_iter().chain([common]))
+        let types = [self.parameter().into()];
+        templates.render(self.template(), own.into_iter().chain([common, abi::holes(&types)]))
+            + &abi::assertions(&types)
     }
 }
 

@@ -57,12 +57,17 @@ pub struct KernelKey {
     pub pointer_array: bool,
     /// The operand whose rows the kernel gathers.
     pub gathers: Option<Side>,
+    /// Whether the groups have so few rows that the kernel's time is that of reading its weights, as in decoding.
+    pub small_batch: bool,
     pub trace: bool,
 }
 
 impl KernelKey {
     /// The length of the table for pointer-array weights. More matrices than this are stacked by a copy.
     pub const MAX_INDEXED_GROUPS: usize = 512;
+
+    /// The most rows that the groups of a small batch have, on average.
+    pub const SMALL_BATCH_ROWS: usize = 32;
 
     pub fn new<D>(checked: &Checked<D>, arch: Arch, backend: &'static dyn Backend) -> Result<Self> {
         let (call, [of_b, of_a]) = (checked.call, checked.formats);
@@ -73,9 +78,9 @@ impl KernelKey {
                     (Operand::Transposed(_), Some(format)) => !format.is_promoted(),
                     _ => false,
                 };
-                (Form::Rows { n_major }, "x")
+                (Form::Rows { n_major }, call.names[0])
             }
-            Operands::Wgrad { .. } => (Form::Wgrad, "dy"),
+            Operands::Wgrad { .. } => (Form::Wgrad, call.names[0]),
             Operands::Stored(_) => (Form::Stored, call.epilogue.inputs()[0].name.as_str()),
         };
         let dtype = if checked.formats == [None; 2] { checked.dtype } else { DType::Bf16 };
@@ -117,11 +122,11 @@ impl KernelKey {
             Form::Stored => ScheduleOptions { reduce: checked.lines.reduce, ..ScheduleOptions::default() },
             _ => ScheduleOptions { cluster: None, spare: None, ..checked.lines.clone() },
         };
-        let pointer_array =
-            form != Form::Stored && call.places.as_ref().is_some_and(|places| places.len() <= Self::MAX_INDEXED_GROUPS);
+        let pointer_array = form != Form::Stored
+            && call.group_offsets.as_ref().is_some_and(|offsets| offsets.len() <= Self::MAX_INDEXED_GROUPS);
         // The pass that quantises an operand also gathers it.
         let formats = [of_a, of_b];
-        let gathers = call.gather.map(|gather| gather.side).filter(|&side| formats[side as usize].is_none());
+        let gathers = call.gather.as_ref().map(|gather| gather.side).filter(|&side| formats[side as usize].is_none());
         if let Some(side) = gathers
             && (formats != [None; 2] || !backend.can_gather(side, &checked.lines))
         {
@@ -141,6 +146,7 @@ impl KernelKey {
             lines,
             pointer_array,
             gathers,
+            small_batch: call.chosen.is_some() && checked.sizes.rows <= Self::SMALL_BATCH_ROWS * checked.sizes.groups,
             trace: call.options.trace,
         };
         for output in 0..key.outputs.len() {

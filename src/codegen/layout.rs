@@ -7,19 +7,37 @@ use crate::{DType, Pairs, Tensor};
 /// TMA and `cp.async` want addresses and strides in multiples of this many bytes.
 pub const ALIGNMENT: usize = 16;
 
-/// Where a tensor starts. The caller supplies outputs and the workspace only at the launch.
-#[derive(Clone, Copy, Debug)]
+/// Where a tensor starts. It becomes a number only at a launch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Address {
-    Given(DevicePtr),
-    Output(usize),
+    /// So many bytes into a program's buffer, which itself starts `misalignment` bytes after a multiple of [`ALIGNMENT`].
+    Buffer { buffer: usize, offset: usize, misalignment: u8 },
+    /// So many bytes into the operation's workspace.
     Workspace(usize),
     /// 16 bytes of zeros, which stand in for an empty tensor.
     Zeros,
+    /// The stream's tile counter.
+    Counter,
+    /// Where a kernel reports bad offsets.
+    Fault,
+    /// A traced kernel's tile order (0) and log (1).
+    Trace(usize),
 }
 
 impl Address {
+    pub fn misalignment_of(DevicePtr(address): DevicePtr) -> u8 {
+        (address % ALIGNMENT as u64) as u8
+    }
+
     pub fn is_aligned(self) -> bool {
-        !matches!(self, Self::Given(DevicePtr(at)) if at % ALIGNMENT as u64 != 0)
+        !matches!(self, Self::Buffer { offset, misalignment, .. } if (offset + usize::from(misalignment)) % ALIGNMENT != 0)
+    }
+
+    fn plus(mut self, bytes: usize) -> Self {
+        if let Self::Buffer { offset, .. } | Self::Workspace(offset) = &mut self {
+            *offset += bytes;
+        }
+        self
     }
 }
 
@@ -69,7 +87,7 @@ impl Layout {
     }
 
     /// An input or output with these axes. A weight gradient has a matrix for each group.
-    pub fn of<D>(tensor: &Tensor<D>, address: Address, axes: Axes, pairs: Pairs) -> Self {
+    pub fn of(tensor: &Tensor<Address>, axes: Axes, pairs: Pairs) -> Self {
         let dimension = |index: usize| Dimension { extent: tensor.shape[index], stride: tensor.strides[index] };
         let dimensions = match tensor.shape.len() {
             3 if axes.is_element() => [0, 1, 2].map(dimension),
@@ -79,12 +97,12 @@ impl Layout {
                 if axes.across == Across::None { Dimension::SINGLE } else { dimension(rank - 1) },
             ],
         };
-        Self::new(address, tensor.dtype, dimensions, axes.halves(), pairs)
+        Self::new(tensor.data, tensor.dtype, dimensions, axes.halves(), pairs)
     }
 
     /// An operand `[rows, cols]`.
     pub fn matrix(tensor: &Tensor<Address>) -> Self {
-        Self::of(tensor, tensor.data, Axes { along: Along::Row, across: Across::Col }, Pairs::Halves)
+        Self::of(tensor, Axes { along: Along::Row, across: Across::Col }, Pairs::Halves)
     }
 
     /// `w[groups, n, k]`
@@ -93,9 +111,9 @@ impl Layout {
         Self::new(w.data, w.dtype, dimensions, halves, pairs)
     }
 
-    /// One matrix of the batch, which lies at `address`.
-    pub fn matrix_at(&self, address: Address) -> Self {
-        Self { address, batch: Dimension::SINGLE, ..*self }
+    /// The one matrix that starts so many bytes in.
+    pub fn matrix_at(&self, offset: usize) -> Self {
+        Self { address: self.address.plus(offset), batch: Dimension::SINGLE, ..*self }
     }
 
     pub fn is_empty(&self) -> bool {

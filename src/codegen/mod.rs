@@ -3,6 +3,7 @@
 //! A [`KernelKey`] says which kernel a call needs. A [`Plan`] holds every number that the kernel is built from, and
 //! raises every error that a user can cause. Emitting only writes those numbers into the holes of `templates/`.
 
+pub mod abi;
 mod backend;
 pub mod cost;
 mod emit;
@@ -10,6 +11,7 @@ pub mod epilogue;
 pub mod helpers;
 mod key;
 pub mod layout;
+pub mod parameters;
 mod plan;
 pub mod quantized;
 mod scheduler;
@@ -17,7 +19,7 @@ mod shared_memory;
 mod templates;
 pub mod tiling;
 
-pub use backend::{Backend, Descriptor, LaunchAttributes, Mainloop, TensorCores, TmaMap};
+pub use backend::{Backend, LaunchAttributes, Mainloop, TensorCores, TmaMap};
 pub use key::{Form, KernelKey};
 pub use plan::{Block, Gemm, Pipeline, Plan, Stage};
 pub use scheduler::{Shape, Tile, TileScheduler};

@@ -14,7 +14,7 @@ use crate::{DType, Operand, Pairs, Result};
 /// Refuses what the CPU can multiply and no kernel can. The kernel's pairs lie as `pairs` says.
 pub fn check<D>(checked: &Checked<D>, pairs: Pairs) -> Result<()> {
     let (call, Operands::Linear { x, w }) = (checked.call, &checked.call.operands) else { return Ok(()) };
-    for ((name, operand), (own, other)) in [("x", x), ("w", w)].into_iter().zip([(0, 1), (1, 0)]) {
+    for ((name, operand), (own, other)) in call.names.into_iter().zip([x, w]).zip([(0, 1), (1, 0)]) {
         if let (Some(plain), None, Some(format)) = (operand.plain(), checked.formats[own], checked.formats[other])
             && plain.dtype != DType::Bf16
         {
@@ -33,8 +33,9 @@ pub fn check<D>(checked: &Checked<D>, pairs: Pairs) -> Result<()> {
     match (w, checked.formats[1].filter(|_| product.axes.halves() == 2)) {
         (Operand::Transposed(_), Some(format)) if !format.is_promoted() && !can_split => refuse!(
             Argument,
-            "`w` is {format} with its blocks along n, which the GPU cannot split for `{product}`; expected blocks along \
-             k, or interleave:1, or halves of a multiple of 32 columns"
+            "`{}` is {format} with its blocks along n, which the GPU cannot split for `{product}`; expected blocks along \
+             k, or interleave:1, or halves of a multiple of 32 columns",
+            call.names[1]
         ),
         (_, Some(_)) if pairs != call.options.pairs => refuse!(
             Argument,

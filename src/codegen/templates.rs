@@ -18,10 +18,10 @@ impl Templates {
     /// The shared templates, and a back end's `own`.
     pub fn with(own: &[(&str, &str)]) -> Self {
         let shared = embed! {
-            "": base common problem shared_memory gemm tile_scheduler timeline register_accumulators find_tile;
+            "": base common problem shared_memory gemm tile_scheduler timeline prefetch register_accumulators find_tile;
             "epilogue/": fragment math aux_tensor reduce quantized_store epilogue epilogue_loop;
             "quantized/": formats encode operands promote expand dequantizers;
-            "helpers/": convert repack sum_slots compare quantize dequantize;
+            "helpers/": convert repack sum_slots compare quantize dequantize route combine;
         };
         let mut registry = Handlebars::new();
         registry.set_strict_mode(true);

@@ -7,6 +7,7 @@ pub mod dtype;
 pub mod environment;
 pub mod error;
 pub mod loader;
+pub mod once;
 pub mod pairs;
 pub mod schedule;
 pub mod tensor;

@@ -46,6 +46,12 @@ impl<D> Tensor<D> {
         self.shape.iter().fold(1, |count, &extent| count.saturating_mul(extent))
     }
 
+    /// Whether the dimensions from number `first` on are row-major and without gaps.
+    pub(crate) fn is_dense(&self, first: usize) -> bool {
+        let dense = Tensor::new((), self.dtype, &self.shape).strides;
+        self.count() == 0 || (first..dense.len()).all(|dim| self.shape[dim] == 1 || self.strides[dim] == dense[dim])
+    }
+
     /// Bytes from the first element to the end of the last.
     pub fn span(&self) -> usize {
         if self.count() == 0 {

@@ -6,11 +6,15 @@
 mod formats;
 mod interpret;
 mod product;
+mod program;
 
 use std::ops::Range;
 
+pub use program::execute;
+
 use crate::call::{Checked, Operands, group_ends};
 use crate::common::environment::Environment;
+use crate::common::error::refuse;
 use crate::{Call, Error, Result, Tensor};
 
 /// Rows that one task works on. It is fixed, so that results do not depend on the number of threads.
@@ -52,6 +56,9 @@ pub fn run<D: AsRef<[u8]>>(call: &Call<D>) -> Result<Vec<(String, Tensor)>> {
 
 /// The call on borrowed bytes, if each tensor has enough of them.
 pub(crate) fn borrowed<D: AsRef<[u8]>>(call: &Call<D>) -> Result<Call<&[u8]>> {
+    if call.group_offsets.is_some() {
+        refuse!(Argument, "the matrices on the host are listed; expected one stack");
+    }
     call.try_map(|name, tensor| Ok(tensor.readable(name)?.view()))
 }
 

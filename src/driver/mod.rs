@@ -58,6 +58,8 @@ pub struct Device {
     pub name: String,
     pub sms: u32,
     pub arch: Arch,
+    /// Whether its driver can capture a programmatic dependent launch in a graph, as those from 12.3 on can.
+    pub captures_pdl: bool,
 }
 
 impl Device {
@@ -87,7 +89,10 @@ impl Device {
         }
         // SAFETY: as above.
         let context = unsafe { result::primary_ctx::retain(device) }.map_err(&opening)? as usize;
-        Ok(Self { context, name, sms: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u32, arch })
+        let (sms, mut version) = (attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u32, 0);
+        // SAFETY: the pointer is to a live integer.
+        unsafe { sys::cuDriverGetVersion(&mut version) }.result().map_err(&opening)?;
+        Ok(Self { context, name, sms, arch, captures_pdl: version >= 12030 })
     }
 
     /// Makes the device's context current until the guard is dropped.
@@ -126,9 +131,12 @@ pub struct Grid {
     pub blocks: usize,
     /// The blocks in a cluster, if the kernel uses clusters.
     pub cluster: Option<u32>,
-    /// Whether the kernel may start while the one before it finishes. It must then call `await_earlier_kernel`.
-    pub overlaps: bool,
+    /// Programmatic dependent launch: the kernel may start while the one before it finishes, and calls `griddep_wait`.
+    pub pdl: bool,
 }
+
+/// A `CUtensorMap`.
+pub struct TensorMap(sys::CUtensorMap);
 
 impl Current {
     /// Runs calls that a stream capture would otherwise forbid, and that do not touch the captured stream.
@@ -152,14 +160,24 @@ impl Current {
         })
     }
 
+    /// Each of the kernel's parameters starts at one of the `starts` in `bytes`.
+    ///
     /// # Safety
-    /// `parameters` must be those that the kernel declares, and the memory that they name must stay valid until it
+    /// The parameters must be those that the kernel declares, and the memory that they name must stay valid until it
     /// has run. `stream` must belong to this context.
-    pub unsafe fn launch(&self, function: Function, grid: Grid, stream: Stream, parameters: &[&[u8]]) -> Result<()> {
+    pub unsafe fn launch(
+        &self,
+        function: Function,
+        grid: Grid,
+        stream: Stream,
+        bytes: &[u8],
+        starts: &[usize],
+    ) -> Result<()> {
         let Ok(blocks @ ..=0x7fff_ffff) = u32::try_from(grid.blocks) else {
             refuse!(Argument, "the problem needs {} blocks, more than CUDA can launch", grid.blocks);
         };
-        let mut pointers: Vec<_> = parameters.iter().map(|bytes| bytes.as_ptr().cast_mut().cast::<c_void>()).collect();
+        let mut pointers: Vec<_> =
+            starts.iter().map(|&start| bytes[start..].as_ptr().cast_mut().cast::<c_void>()).collect();
         let attribute = |id, words: [u32; 3]| {
             let mut pad = [0; 64];
             pad.iter_mut().zip(words.iter().flat_map(|word| word.to_ne_bytes())).for_each(|(to, byte)| *to = byte as _);
@@ -167,9 +185,9 @@ impl Current {
         };
         let clustered =
             grid.cluster.map(|blocks| attribute(Launch::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, [blocks, 1, 1]));
-        let overlapping =
-            grid.overlaps.then(|| attribute(Launch::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, [1, 0, 0]));
-        let mut attributes: Vec<_> = clustered.into_iter().chain(overlapping).collect();
+        let dependent =
+            grid.pdl.then(|| attribute(Launch::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, [1, 0, 0]));
+        let mut attributes: Vec<_> = clustered.into_iter().chain(dependent).collect();
         let config = sys::CUlaunchConfig {
             gridDimX: blocks,
             gridDimY: 1,
@@ -219,6 +237,18 @@ impl Current {
         self.despite_capture("allocate memory", || unsafe { result::malloc_sync(bytes.max(1)) }).map(DevicePtr)
     }
 
+    /// The same, and zeroed before this returns. No stream of the caller's is touched, as one may be capturing.
+    pub fn allocate_zeroed(&self, bytes: usize) -> Result<DevicePtr> {
+        let memory = self.allocate(bytes)?;
+        // SAFETY: the memory is new and has so many bytes, and the stream is ours alone.
+        self.despite_capture("clear memory", || unsafe {
+            let stream = result::stream::create(result::stream::StreamKind::NonBlocking)?;
+            result::memset_d8_async(memory.0, 0, bytes, stream)?;
+            result::stream::synchronize(stream)?;
+            result::stream::destroy(stream).map(|()| memory)
+        })
+    }
+
     /// Zeroed host memory that is never freed, and that kernels reach at the same address.
     pub fn allocate_mapped<const WORDS: usize>(&self) -> Result<&'static [std::sync::atomic::AtomicU32; WORDS]> {
         // SAFETY: the block is page-aligned, large enough, zeroed before use, and lives for ever.
@@ -242,7 +272,7 @@ impl Current {
         extents: &[u64],
         strides: &[u64],
         tile: &[u32],
-    ) -> Result<[u64; 16]> {
+    ) -> Result<TensorMap> {
         use sys::{CUtensorMapDataType as Type, CUtensorMapSwizzle as Swizzle};
         assert!(extents.len() <= 5 && strides.len() + 1 == extents.len() && tile.len() == extents.len());
         let mut map = sys::CUtensorMap { opaque: [0; 16] };
@@ -271,7 +301,14 @@ impl Current {
                 sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
         };
-        status.result().map(|()| map.opaque).map_err(failed("describe a tensor to the copy engine"))
+        status.result().map(|()| TensorMap(map)).map_err(failed("encode a tensor map"))
+    }
+
+    /// The bytes of the same map for a tensor that starts at `base`.
+    pub fn readdressed(&self, &TensorMap(mut map): &TensorMap, base: DevicePtr) -> Result<[[u8; 8]; 16]> {
+        // SAFETY: the map is one that the driver has encoded, and `base` is not touched.
+        let status = unsafe { sys::cuTensorMapReplaceAddress(&mut map, base.0 as *mut c_void) };
+        status.result().map(|()| map.opaque.map(u64::to_le_bytes)).map_err(failed("give a tensor map its address"))
     }
 }
 

@@ -2,20 +2,19 @@
 
 use std::sync::Arc;
 
-pub use crate::codegen::helpers::Helper;
-use crate::codegen::helpers::THREADS;
-use crate::codegen::{Form, KernelKey, Plan};
+use crate::common::once::Once;
 use crate::driver::{Device, Function};
-use crate::jit::{self, Key, Once};
-use crate::{Epilogue, Reduce, Result};
+use crate::jit::{self, Key};
+use crate::lower::Kernel;
+use crate::{Error, Reduce, Result};
 
-/// A kernel that a [`Launch`](super::Launch) enqueues.
+/// A kernel that a [`Launch`](super::Launch) or an [`Executable`](super::Executable) enqueues.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Launched {
     /// Its name, as a profiler shows it.
     pub name: String,
-    /// `rows`, `wgrad`, `apply`, `sum_slots`, `repack`, `amax`, `quantize` or `dequantize`.
+    /// `rows`, `wgrad`, `apply`, `route`, `combine`, `sum_slots`, `repack`, `amax`, `quantize` or `dequantize`.
     pub kind: &'static str,
     /// Its key in the cache.
     pub key: Key,
@@ -30,47 +29,46 @@ pub struct Loaded {
 
 #[derive(Default)]
 pub struct Kernels {
-    /// So that a warm call neither plans nor emits.
-    planned: Once<(blake3::Hash, KernelKey), Arc<(Plan, Loaded)>>,
-    helpers: Once<Helper, Arc<Loaded>>,
-    /// Different variants can come to the same text.
+    by_id: Once<usize, Arc<Loaded>>,
+    /// Different kernel keys can come to the same text.
     functions: Once<Key, Function>,
 }
 
 impl Kernels {
-    pub fn planned(&self, device: &Device, epilogue: &Epilogue, key: KernelKey) -> Result<Arc<(Plan, Loaded)>> {
-        let key = (epilogue.identity(), key);
-        self.planned.get_or_try_init(&key, || {
-            let plan = Plan::of(epilogue.formula(), key.1.clone())?;
-            let kind = match plan.key.form {
-                Form::Rows { .. } => "rows",
-                Form::Wgrad => "wgrad",
-                Form::Stored => "apply",
-            };
-            let mut loaded =
-                self.load(device, &plan.emit(), plan.entry(), kind, plan.block.threads, plan.shared_bytes())?;
-            loaded.about.reduce = plan.reduce();
-            Ok(Arc::new((plan, loaded)))
+    pub fn get(&self, device: &Device, kernel: &'static Kernel) -> Result<Arc<Loaded>> {
+        self.by_id.get_or_try_init(&kernel.id(), || {
+            let jit::Compiled { key, cubin, .. } = jit::compile(&kernel.cuda, device.arch)?;
+            let load = || device.enter()?.load(&cubin, &kernel.name, kernel.threads, kernel.shared_bytes);
+            let reduce = kernel.plan.as_ref().and_then(|plan| plan.reduce());
+            let about = Launched { name: kernel.name.clone(), kind: kernel.kind, key, reduce };
+            Ok(Arc::new(Loaded { function: self.functions.get_or_try_init(&key, load)?, about }))
         })
     }
 
-    pub fn helper(&self, device: &Device, helper: Helper) -> Result<Arc<Loaded>> {
-        self.helpers.get_or_try_init(&helper, || {
-            self.load(device, &helper.emit(), helper.entry(), helper.kind(), THREADS, 0).map(Arc::new)
-        })
-    }
-
-    fn load(
+    /// Loads each new kernel on a thread of its own. If one of the `needed` is new, the `likely` ones are loaded too,
+    /// and their errors are left for their own time.
+    pub fn load_all(
         &self,
         device: &Device,
-        cuda: &str,
-        name: String,
-        kind: &'static str,
-        threads: u32,
-        shared: u32,
-    ) -> Result<Loaded> {
-        let jit::Compiled { key, cubin, .. } = jit::compile(cuda, device.arch)?;
-        let function = self.functions.get_or_try_init(&key, || device.enter()?.load(&cubin, &name, threads, shared))?;
-        Ok(Loaded { function, about: Launched { name, kind, key, reduce: None } })
+        needed: &[&'static Kernel],
+        likely: impl FnOnce() -> Vec<&'static Kernel>,
+    ) -> Result<()> {
+        let is_new = |kernel: &&'static Kernel| !self.by_id.contains(&kernel.id());
+        if !needed.iter().any(is_new) {
+            return Ok(());
+        }
+        let mut new: Vec<_> = needed.iter().copied().chain(likely()).filter(is_new).collect();
+        new.sort_by_key(|kernel| kernel.id());
+        new.dedup_by_key(|kernel| kernel.id());
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(new.len().max(1)).build();
+        let pool = pool.map_err(|cause| Error::Unavailable(format!("cannot start threads to compile on: {cause}")))?;
+        let outcomes =
+            pool.broadcast(|thread| new.get(thread.index()).map(|kernel| (kernel.id(), self.get(device, kernel))));
+        // A warning comes only once, so it cannot be left.
+        let matters =
+            |id, error: &Error| matches!(error, Error::Warning(_)) || needed.iter().any(|kernel| kernel.id() == id);
+        let mut errors =
+            outcomes.into_iter().flatten().filter_map(|(id, outcome)| outcome.err().filter(|error| matters(id, error)));
+        errors.next().map_or(Ok(()), Err)
     }
 }

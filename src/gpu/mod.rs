@@ -1,27 +1,26 @@
-//! Runs calls on an NVIDIA GPU, on the caller's own memory and stream.
+//! Runs calls and programs on an NVIDIA GPU, on the caller's own memory and stream.
 //!
 //! [`Gpu::prepare`] checks a call, finds or compiles its kernels, and says what memory they need.
 //! [`Launch::run`] enqueues them. [`Gpu::run`] does all of that for tensors on the host.
+//!
+//! [`Gpu::compile`] and [`Executable::run`] do the same for a [`Program`](crate::program::Program), such as the
+//! forward or the backward pass of a whole layer.
 
-mod coded;
-mod convert;
-mod hosted;
+mod enqueue;
+mod executable;
+mod host_runner;
 mod kernels;
 mod launch;
-mod listed;
-mod operands;
-mod parameters;
-mod prepare;
+mod memory_plan;
 mod scratch;
-mod stager;
 mod timeline;
-mod totals;
 mod track;
 mod tuned;
 
 use std::sync::{Arc, LazyLock};
 
-pub use hosted::Resident;
+pub use executable::{Allocator, Enqueued, Executable};
+pub use host_runner::Resident;
 pub use kernels::Launched;
 pub use launch::Launch;
 pub use timeline::{Lap, Losses, Timeline};
@@ -29,10 +28,9 @@ pub use track::Track;
 pub(crate) use tuned::Problem;
 
 pub use crate::common::device::{DevicePtr, Stream};
-use crate::common::environment::Environment;
+use crate::common::once::Once;
 pub use crate::driver::Buffer;
-use crate::jit::Once;
-use crate::{Arch, Call, Result, driver};
+use crate::{Arch, Result, driver};
 
 /// One GPU, through its primary context, which is the one that the CUDA runtime and PyTorch use.
 ///
@@ -74,15 +72,6 @@ impl Gpu {
     /// The number of its multiprocessors.
     pub fn sms(&self) -> u32 {
         self.device.sms
-    }
-
-    /// Checks a call on device memory, and finds or compiles its kernels. Nothing is enqueued.
-    ///
-    /// Schedule lines that the call leaves open come from [tuning](crate::tune), if a winner is remembered for it.
-    /// It also reports bad offsets that an earlier kernel has met.
-    pub fn prepare(self: &Arc<Self>, call: &Call<DevicePtr>) -> Result<Launch> {
-        self.scratch.take_fault()?;
-        prepare::launch(self, call, Environment::read()?)
     }
 
     /// Waits for all work on the GPU, and reports bad offsets that any kernel has met.

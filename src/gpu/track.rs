@@ -5,19 +5,22 @@ use std::sync::Arc;
 
 use cudarc::driver::{result, sys};
 
-use super::kernels::Helper;
-use super::parameters::Struct;
+use super::enqueue::Frame;
 use super::{Buffer, DevicePtr, Gpu, Launch, Stream};
-use crate::call::{Checked, Operands, group_ends};
+use crate::call::{Argument, Checked, Operands, group_ends};
+use crate::codegen::abi::record;
+use crate::codegen::helpers::Helper;
+use crate::codegen::layout::Address;
 use crate::common::environment::Environment;
 use crate::common::error::refuse;
 use crate::common::schedule::ScheduleOptions;
 use crate::driver::events::Stopwatch;
-use crate::driver::{Grid, failed};
+use crate::driver::failed;
+use crate::lower::{LoweredOp, Step};
 use crate::{Call, Result};
 
 /// What memory holds before a run whose bits count, so that an element that is left out shows. It is finite in every
-/// type, since a listed weight gradient adds to it.
+/// type, since a pointer-array weight gradient adds to it.
 const BLANK: u32 = 0x3c5a_3c5a;
 
 /// A call on a GPU, with outputs of its own: running it any number of times changes nothing of the caller's.
@@ -71,10 +74,14 @@ impl Track {
             Ok(Output { found: gpu.allocate(4 * words)?, expected: gpu.allocate(4 * words)?, words })
         });
         let outputs = outputs.collect::<Result<Vec<_>>>()?;
-        // A weight gradient's places are where it writes.
-        if let (Operands::Wgrad { .. }, Some(places), [(_, dw)]) = (&call.operands, &mut call.places, &described[..]) {
-            let (DevicePtr(start), bytes) = (outputs[0].found.address(), dw.strides[0] * dw.dtype.size());
-            *places = (0..places.len()).map(|group| DevicePtr(start + (group * bytes) as u64)).collect();
+        // A pointer-array gradient is added to what lies where it is written, so both move to our own output.
+        if let (Operands::Wgrad { .. }, Some(offsets), [(_, dw)]) =
+            (&call.operands, &mut call.group_offsets, &described[..])
+        {
+            *offsets = (0..offsets.len()).map(|group| group * dw.strides[0] * dw.dtype.size()).collect();
+            if let [(_, Argument::Tensor(onto))] = &mut call.inputs[..] {
+                onto.data = outputs[0].found.address();
+            }
         }
         Ok(Self { gpu: gpu.clone(), call, stream, outputs, _inputs: Vec::new() })
     }
@@ -101,23 +108,20 @@ impl Track {
     /// Runs a launch, and gives the first output whose bits are not as expected, with the first such element.
     pub(crate) fn difference(&self, launch: &Launch) -> Result<Option<(String, usize)>> {
         self.run_on_blanks(launch)?;
-        let (kernel, first) = (self.gpu.kernels.helper(&self.gpu.device, Helper::Compare)?, self.gpu.allocate(8)?);
-        let (current, blocks) = (self.gpu.device.enter()?, 8 * self.gpu.sms() as usize);
+        let first = self.gpu.allocate(8)?;
         for (Output { found, expected, words }, (name, output)) in self.outputs.iter().zip(launch.outputs()) {
-            let mut comparison = Struct::default();
-            comparison.pointer(found.address()).pointer(expected.address());
-            comparison.longs(&[2 * words]).pointer(first.address());
-            // SAFETY: the parameter mirrors the template's, and names only buffers of ours.
-            unsafe {
-                current.fill(first.address(), u32::MAX, 2, self.stream)?;
-                current.launch(
-                    kernel.function,
-                    Grid { blocks, ..Grid::default() },
-                    self.stream,
-                    &[comparison.finish()],
-                )?;
-            }
-            current.synchronize()?;
+            let buffers = [found, expected].map(Buffer::address);
+            let [a, b] = [0, 1].map(|buffer| Address::Buffer { buffer, offset: 0, misalignment: 0 });
+            let comparison = record! { a, b, count: 2 * words, first: Address::Workspace(0) };
+            let steps = vec![
+                Step::Fill { to: Address::Workspace(0), value: f32::from_bits(u32::MAX), floats: 2 },
+                Step::helper(Helper::Compare, 8 * self.gpu.sms() as usize, comparison),
+            ];
+            let op = self.gpu.load(vec![LoweredOp { steps, workspace_bytes: 8, main: None }], || None)?.remove(0);
+            let frame = Frame { buffers: &buffers, workspace: first.address(), trace: None };
+            // SAFETY: the buffers are ours and have so many words, and the track's maker vouches for the stream.
+            unsafe { op.enqueue(&self.gpu.queue(self.stream)?, &frame) }?;
+            self.gpu.synchronize()?;
             if let Some(at) = first.read()?.first_chunk().copied().map(u64::from_le_bytes).filter(|&at| at < u64::MAX) {
                 return Ok(Some((name.clone(), 2 * at as usize / output.dtype.size())));
             }

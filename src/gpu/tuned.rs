@@ -2,15 +2,18 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use dashmap::DashMap;
 
 use crate::call::{Checked, Sizes};
+use crate::codegen::layout::Address;
 use crate::codegen::{Form, KernelKey, Plan};
 use crate::common::environment::Environment;
 use crate::common::error::refuse;
 use crate::common::schedule::ScheduleOptions;
 use crate::jit::{Cache, WarnOnce};
+use crate::lower::Tuning;
 use crate::quant::Format;
 use crate::{Arch, Call, Kernel, Result};
 
@@ -74,12 +77,25 @@ pub struct Winners {
     card: String,
     arch: Arch,
     known: DashMap<Problem, Option<Arc<ScheduleOptions>>>,
+    remembered: AtomicUsize,
     cache: Box<dyn Fn() -> Cache + Send + Sync>,
+}
+
+impl Tuning for Winners {
+    fn kernel_for(&self, checked: &mut Checked<Address>) -> Result<KernelKey> {
+        self.complete(checked)
+    }
 }
 
 impl Winners {
     pub fn new(name: &str, sms: u32, arch: Arch) -> Self {
-        Self { card: format!("{name} with {sms} SMs"), arch, known: DashMap::new(), cache: Box::new(Cache::from_env) }
+        let (known, remembered) = Default::default();
+        Self { card: format!("{name} with {sms} SMs"), arch, known, remembered, cache: Box::new(Cache::from_env) }
+    }
+
+    /// How many times this process has remembered a winner.
+    pub fn count(&self) -> usize {
+        self.remembered.load(Ordering::Acquire)
     }
 
     /// The call's kernel, once the lines that it leaves open have been filled with any that are remembered.
@@ -112,6 +128,7 @@ impl Winners {
         let lines = ScheduleOptions { reduce: None, ..lines.clone() };
         let text = format!("# {title} on {}: {problem}\n{lines}", self.card);
         self.known.insert(problem.clone(), Some(Arc::new(lines)));
+        self.remembered.fetch_add(1, Ordering::Release);
         (self.cache)().autotune()?.put(&self.subject(problem), &text)
     }
 

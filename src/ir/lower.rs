@@ -5,13 +5,13 @@ use std::collections::HashSet;
 use super::{Formula, Graph, Node, Op, Value};
 
 impl Formula {
-    /// Folds away the inputs that are not `present`, expands small powers, places every fused multiply-add, and
-    /// keeps the `wanted` outputs. Inputs keep their indices.
+    /// Folds away the inputs that are not `present`, expands small powers, and keeps the `wanted` outputs. Inputs keep
+    /// their indices.
     ///
-    /// Each rewrite looks at a node and its operands alone, never at its users. So an output's bits cannot depend on
-    /// which others there are.
+    /// Each rewrite looks at a node and its operands alone, never at its users, so an output's bits cannot depend on
+    /// which others there are. No product is fused with a sum: that would give it a second, unrounded value.
     pub fn lower(&self, present: &[bool], wanted: &[bool]) -> Self {
-        let mut lowered = self.without_absent(present).rewritten(expand).rewritten(fuse);
+        let mut lowered = self.without_absent(present).rewritten(expand);
         let mut wanted = wanted.iter();
         lowered.outputs.retain(|_| wanted.next() == Some(&true));
         lowered
@@ -101,20 +101,4 @@ fn power(graph: &mut Graph, base: Value, exponent: u32) -> Value {
     let root = power(graph, base, exponent / 2);
     let square = graph.apply(Op::Mul, &[root, root]);
     if exponent % 2 == 1 { graph.apply(Op::Mul, &[square, base]) } else { square }
-}
-
-/// Fuses a sum with its last operand that is a product, unless that product can leave the sum's loop.
-fn fuse(graph: &mut Graph, node: &Node) -> Option<Value> {
-    let Node::Apply(op @ (Op::Add | Op::Sub), operands) = node else { return None };
-    let (left, right) = (operands[0], operands[1]);
-    let level = graph.axes(left).join(graph.axes(right)).level();
-    let factors = |value| graph.applied(Op::Mul, value).filter(|_| graph.axes(value).level() == level);
-    let (on_the_left, on_the_right) = (factors(left), factors(right));
-    let mut signed = |value| if *op == Op::Sub { graph.apply(Op::Neg, &[value]) } else { value };
-    let operands = match (on_the_left, on_the_right) {
-        (_, Some([a, b])) => [signed(a), b, left],
-        (Some([a, b]), None) => [a, b, signed(right)],
-        (None, None) => return None,
-    };
-    Some(graph.apply(Op::Fma, &operands))
 }

@@ -90,7 +90,6 @@ operations! {
     Erf       "erf"       Atom       |a| libm::erf(a);
     Sigmoid   "sigmoid"   Atom       |a| (1.0 + (-a).exp()).recip();
     Surrogate "surrogate" Atom       |value, _| value;
-    Fma       "fma"       Atom       |a, b, c| a.mul_add(b, c);
 }
 
 impl Op {
@@ -99,9 +98,9 @@ impl Op {
         Self::ALL.iter().find(|op| op.spelling() == spelling && op.arity() == arity).map(|&op| (op, op.binds()))
     }
 
-    /// The functions that users can call. `Fma` is not one: only lowering places it.
+    /// The functions that users can call.
     pub fn functions() -> impl Iterator<Item = Self> + Clone {
-        Self::ALL.iter().copied().filter(|&op| op.binds() == Binds::Atom && op != Self::Fma)
+        Self::ALL.iter().copied().filter(|&op| op.binds() == Binds::Atom)
     }
 
     /// Whether the result is always 1 or 0.

@@ -8,7 +8,6 @@ mod folder;
 mod key;
 mod lock;
 mod nvrtc;
-mod once;
 mod ptxas;
 mod search;
 mod size;
@@ -19,7 +18,6 @@ use std::sync::{Arc, LazyLock};
 pub use cache::{Cache, Entry, Removed};
 pub use key::{Key, key};
 pub use nvrtc::Nvrtc;
-pub use once::Once;
 pub use ptxas::Resources;
 #[cfg(feature = "python")]
 pub(crate) use search::HOST_SEARCH;
@@ -28,6 +26,7 @@ pub use size::parse_size;
 pub(crate) use warning::{WarnOnce, warn};
 pub use warning::{WarningHandler, set_warning_handler};
 
+use crate::common::once::Once;
 use crate::{Arch, Result};
 
 /// A compiled kernel.

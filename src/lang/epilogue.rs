@@ -3,7 +3,7 @@
 use std::fmt;
 use std::io::Read;
 use std::path::Path;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use crate::common::error::{hint, quoted, refuse};
 use crate::ir::grad::{self, Lead};
@@ -21,6 +21,11 @@ struct Inner {
     schedule: Schedule,
     /// A hash of the printed formula: epilogues that share it share their kernels.
     identity: blake3::Hash,
+    /// Every program of a layer asks for these, so each is derived once.
+    expert: OnceLock<Epilogue>,
+    keeping_product: OnceLock<Epilogue>,
+    backward: OnceLock<Backward>,
+    fused_backward: OnceLock<Backward>,
 }
 
 /// A derived backward, with the names that tie it to its forward.
@@ -40,9 +45,18 @@ fn shipped(text: &str) -> Vec<Epilogue> {
 static BUILT_IN: LazyLock<Vec<Epilogue>> = LazyLock::new(|| shipped(include_str!("../../grammar/builtins.gt")));
 static STEP: LazyLock<Vec<Epilogue>> = LazyLock::new(|| shipped(include_str!("../../grammar/step.gt")));
 
+impl Backward {
+    /// The forward's output whose gradient is its first input. There is none if that is the forward's product.
+    pub(crate) fn leading_output(&self) -> Option<usize> {
+        self.seeds.iter().position(|seed| seed.as_ref() == Some(&self.epilogue.inputs()[0].name))
+    }
+}
+
 impl Epilogue {
     fn new(formula: Formula, schedule: Schedule) -> Self {
-        Self(Arc::new(Inner { identity: blake3::hash(formula.to_string().as_bytes()), formula, schedule }))
+        let identity = blake3::hash(formula.to_string().as_bytes());
+        let (expert, keeping_product, backward, fused_backward) = Default::default();
+        Self(Arc::new(Inner { formula, schedule, identity, expert, keeping_product, backward, fused_backward }))
     }
 
     /// Checks text that holds one epilogue.
@@ -81,6 +95,14 @@ impl Epilogue {
     /// The epilogue of a plain GEMM: `y = acc`.
     pub fn linear() -> Self {
         STEP[0].clone()
+    }
+
+    pub(crate) fn is_linear(&self) -> bool {
+        self.identity() == STEP[0].identity()
+    }
+
+    pub(crate) fn fc2() -> Self {
+        STEP[1].clone()
     }
 
     pub(crate) fn wgrad() -> Self {
@@ -129,28 +151,37 @@ impl Epilogue {
     /// The backward for a pass over stored tensors. Its first input is the forward's product if it needs that, and
     /// otherwise the gradient of the first per-element output. Taken names are avoided.
     pub fn backward(&self) -> Backward {
-        let led_by_gradient = self.differentiated(Lead::Gradient, false);
-        let needs_product = led_by_gradient.epilogue.inputs().iter().any(|input| input.name == self.inputs()[0].name);
-        if needs_product { self.differentiated(Lead::Product, false) } else { led_by_gradient }
+        let derive = || {
+            let led_by_gradient = self.differentiated(Lead::Gradient, false);
+            let needs_product =
+                led_by_gradient.epilogue.inputs().iter().any(|input| input.name == self.inputs()[0].name);
+            if needs_product { self.differentiated(Lead::Product, false) } else { led_by_gradient }
+        };
+        self.0.backward.get_or_init(derive).clone()
+    }
+
+    /// Whether that backward reads this input of the forward.
+    pub(crate) fn backward_reads(&self, name: &str) -> bool {
+        self.backward().epilogue.inputs().iter().any(|input| input.name == name)
     }
 
     /// The backward for fusing into the GEMM that gives the first output's gradient. It also computes that output
     /// again, as its last and not quantised, so that the forward need not save it. Taken names are avoided.
     pub fn fused_backward(&self) -> Result<Backward> {
         self.feeds_a_gemm()?;
-        Ok(self.differentiated(Lead::Gradient, true))
+        Ok(self.0.fused_backward.get_or_init(|| self.differentiated(Lead::Gradient, true)).clone())
     }
 
     /// `prob * self(acc + bias1)`, with `bias1` and `prob` as two more optional inputs at the end. `prob` weights
-    /// the first output alone.
+    /// the first output alone. An epilogue that declares `prob[row]` applies that itself, and gets only `bias1`.
     pub fn expert(&self) -> Result<Self> {
         self.feeds_a_gemm()?;
-        Ok(self.derived(self.formula().expert()))
+        Ok(self.0.expert.get_or_init(|| self.derived(self.formula().expert())).clone())
     }
 
     /// The same with the product as one more output at the end, for a backward pass to read.
     pub fn keeping_product(&self) -> Self {
-        self.derived(self.formula().keeping_product())
+        self.0.keeping_product.get_or_init(|| self.derived(self.formula().keeping_product())).clone()
     }
 
     /// The epilogue of one GEMM in a training step whose activation is this one, with this one's schedule.

@@ -1,11 +1,12 @@
 //! `grouptile._native`: what the Python package needs from Rust. `python/grouptile/_native.pyi` declares it.
 
-mod call;
+mod enqueued;
+mod epilogue;
 mod hooks;
-mod program;
-mod quant;
-mod shortcut;
-mod tune;
+mod layer;
+mod on_cpu;
+mod outline;
+mod torch;
 
 use std::ffi::OsString;
 
@@ -33,20 +34,17 @@ fn main(py: Python, arguments: Vec<OsString>) -> u8 {
     py.detach(|| crate::cli::main(arguments))
 }
 
+#[pyfunction]
+fn synchronize(py: Python, device: usize) -> crate::Result<()> {
+    py.detach(|| crate::gpu::Gpu::open(device)?.synchronize())
+}
+
 #[pymodule]
 mod _native {
     #[pymodule_export]
-    use super::call::{Prepared, check_offsets, gathers, precision_formats, prepare, synchronize};
+    use super::{enqueued::Enqueued, epilogue::Epilogue, layer::Layer, torch::Torch};
     #[pymodule_export]
-    use super::main;
-    #[pymodule_export]
-    use super::program::{Program, Schedule};
-    #[pymodule_export]
-    use super::quant::{Conversion, dequantize, format_types, quantize, quantized_shape};
-    #[pymodule_export]
-    use super::shortcut::Shortcut;
-    #[pymodule_export]
-    use super::tune::{problem, tune};
+    use super::{main, on_cpu::check_offsets, outline::check_quantized, outline::format_types, synchronize};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -49,11 +49,6 @@ impl Format {
         }
     }
 
-    /// Whether it has a scale that takes a pass of its own to find, unless it is given.
-    pub(crate) const fn is_measured(self) -> bool {
-        self.has_tensor_scale() || self.run().is_none()
-    }
-
     /// Whether its scales are float32. A product then applies them to its partial sums, as no 16-bit float holds a
     /// value times such a scale.
     pub(crate) const fn is_promoted(self) -> bool {

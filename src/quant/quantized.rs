@@ -56,6 +56,11 @@ impl<D> Quantized<D> {
         shape
     }
 
+    /// The values, the scales, and any tensor scale.
+    pub(crate) fn parts(&self) -> impl Iterator<Item = &Tensor<D>> {
+        [&self.values, &self.scales].into_iter().chain(&self.tensor_scale)
+    }
+
     /// The parts, called `NAME`, `NAME.scales` and `NAME.tensor_scale`.
     pub(crate) fn into_parts(self, name: &str) -> impl Iterator<Item = (String, Tensor<D>)> {
         let parts = [Some(self.values), Some(self.scales), self.tensor_scale];

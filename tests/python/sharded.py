@@ -4,7 +4,6 @@ import copy
 
 import torch
 import torch.distributed as dist
-from layers import GROUPS, STARRELU, TOP, assert_identical, batch, experts
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -12,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 import grouptile as gt
+from layers import GROUPS, STARRELU, TOP, assert_identical, batch, experts
 
 INITIAL = {"scale": torch.linspace(0.8, 0.9, GROUPS), "shift": -0.45}
 

@@ -208,6 +208,14 @@ def test_a_trace_is_for_the_whole_card():
 PREAMBLE = """
 import sys, torch, grouptile as gt
 
+from grouptile._runtime.layer import Layer
+
+def run(layer, request, arguments, first, original=Layer.run):
+    print(*layer.native.kernel_keys(request, arguments, first.device, "sm_90a"))
+    return original(layer, request, arguments, first)
+
+Layer.run = run
+
 def drawn(*shape, dtype=torch.bfloat16):
     return torch.randn(shape, device=sys.argv[1]).to(dtype).requires_grad_()
 
@@ -244,18 +252,17 @@ BARE = ["swiglu", "--without", "bias,bias1,bias2", "--type", "prob=f32"]
     [
         (LEARNABLE, [EXAMPLES / "starrelu.gt", "--type", "scale=f32,shift=f32,bias1=bf16,bias2=bf16"]),
         (LISTED, [*BARE, "--listed", "--main-grad"]),
-        *(
-            pytest.param(LOW_PRECISION.format(name), [*BARE, "--precision", name], marks=pytest.mark.gpu)
-            for name in ["fp8_block", "nvfp4"]
-        ),
+        *((LOW_PRECISION.format(name), [*BARE, "--precision", name]) for name in ["fp8_block", "nvfp4"]),
     ],
     ids=["learnable", "listed", "fp8_block", "nvfp4"],
 )
-def test_a_step_that_was_compiled_ahead_compiles_nothing(script, options, device, tmp_path, monkeypatch):
-    monkeypatch.setenv("GROUPTILE_CACHE_DIR", str(tmp_path))
-    if device == "cuda":
-        grouptile("compile", *options, "--step")
+def test_a_step_asks_only_for_kernels_that_were_compiled_ahead(script, options, device, monkeypatch):
+    ahead = {
+        line.split()[0] for line in grouptile("compile", *options, "--step", "--arch", "sm_90a").stdout.splitlines()
+    }
     monkeypatch.setenv("GROUPTILE_LOG", "1")
     done = subprocess.run([sys.executable, "-c", PREAMBLE + script, device], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    asked = set(done.stdout.split())
+    assert len(asked) >= 8 and asked <= ahead
     assert "grouptile: compiled" not in done.stderr

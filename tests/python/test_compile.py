@@ -5,13 +5,14 @@ from functools import partial
 
 import pytest
 import torch
-from layers import FFN, GROUPS, HIDDEN, TOP, assert_identical, assert_near, batch, experts, step, with_gradients
 from test_process import assert_runs_in_a_new_process
 from torch._subclasses import FakeTensorMode
 from torch.utils import checkpoint
 
 import grouptile as gt
-from grouptile import _operators
+from grouptile._ops import operators
+from grouptile._runtime.layer import Options
+from layers import FFN, GROUPS, HIDDEN, TOP, assert_identical, assert_near, batch, experts, step, with_gradients
 
 SCALED = gt.Epilogue("""epilogue scaled(acc[row, 2*col], scale[group], gain = 1) {
     let gate, up = acc
@@ -135,24 +136,21 @@ def test_opcheck(name):
         "expert_mlp": (x, w1, w2, offs, None, layer.bias1, layer.bias2),
         "moe": (x, w1, w2, ids, weights, layer.bias1, None),
     }[name]
-    shared = _operators.shared(gt.clamped_swiglu(limit=2), x, "halves", None, None)
+    shared = operators.shared(gt.clamped_swiglu(limit=2), x, Options())
     torch.library.opcheck(getattr(torch.ops.grouptile, name).default, (*operands, *shared))
 
 
-def test_operators_take_the_arguments_of_programs_that_predate_precision():
+def test_a_program_that_the_first_release_exported_runs_unless_it_was_decomposed():
     x, w = batch("cpu")[0].detach(), experts("cpu").w1.detach()
-    offs, key = ends_for(x), gt.swiglu._key
-    call = {"form": "linear", "kernel": "fc1", "operands": ["x", "w"], "flipped": None, "offs": True, "tensors": []}
-    call |= {"numbers": {}, "wanted": {}, "settings": ["halves", None, key, ""], "epilogue": key}
-    expected = [gt.grouped_linear(x, w, offs, gt.swiglu)]
-    assert_identical(torch.ops.grouptile.launch(json.dumps(call), [x, offs, w]), expected)
-    assert_identical(
-        torch.ops.grouptile.grouped_linear(x, [w], offs, f"0.1.0 {key}", "", [], "halves", None, None), expected
-    )
+    offs, act = ends_for(x), f"0.1.0 |{gt.swiglu}"
+    got = torch.ops.grouptile.grouped_linear(x, [w], offs, act, "", [], "halves", None, None, None)
+    assert_identical(got, [gt.grouped_linear(x, w, offs, gt.swiglu)])
+    with pytest.raises(RuntimeError, match="export the model again"):
+        torch.ops.grouptile.launch(json.dumps({"form": "linear", "kernel": "fc1"}), [x, offs, w])
 
 
 @pytest.mark.parametrize("precision", [None, "mxfp4"])
-def test_opcheck_of_every_kernel_of_a_step(precision):
+def test_opcheck_of_both_passes_of_a_step(precision):
     class Calls(torch.utils._python_dispatch.TorchDispatchMode):
         def __torch_dispatch__(self, function, types, arguments=(), options=None):
             if function.namespace == "grouptile":
@@ -163,7 +161,7 @@ def test_opcheck_of_every_kernel_of_a_step(precision):
     calls, layer = [], experts("cpu", precision=precision, dtype=dtype)
     with Calls():
         step(layer, *batch("cpu", 11, dtype))
-    assert {function._opname for function, _ in calls} == {"route", "gather", "launch", "combine"}
+    assert [function._opname for function, _ in calls] == ["launch", "launch"]
     for function, arguments in calls:
         torch.library.opcheck(function, arguments)
 

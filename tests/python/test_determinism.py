@@ -121,6 +121,24 @@ def test_the_bits_do_not_depend_on_the_other_outputs(device):
         assert_same_bits({"h": beside.h}, {"h": alone})
 
 
+def test_a_value_is_the_same_wherever_it_is_used(device):
+    act = gt.Epilogue("""
+    epilogue f(acc[row, col], s[row, col], other[row, col]) {
+        let y = acc * s
+        out kept[row, col] = y
+        out root[row, col] = sqrt(relu(y) - y)
+        out nothing[row, col] = y - y
+        out rest[row, col] = y - other
+        out total[row] = sum(y)
+    }""")
+    a, s = torch.randn(2, 100, 50, generator=torch.Generator().manual_seed(0)).to(device)
+    a, s = torch.stack([a, -a], -1).flatten(1), s.repeat_interleave(2, 1)
+    result = gt.apply(act(s=s, other=a * s), a)
+    assert torch.equal(result.kept, a * s) and not result.root.isnan().any()
+    assert not result.nothing.any() and not result.rest.any()
+    assert not gt.apply(act(s=s[:, :2], other=a[:, :2]), a[:, :2]).total.any()
+
+
 def part(group, start, stop):
     return {"row": lambda tensor: tensor[start:stop], "group": lambda tensor: tensor[group : group + 1]}
 

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from layers import assert_identical, with_gradients
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import grouptile as gt
+from layers import assert_identical, with_gradients
 
 GROUPS, TOP = 5, 3
 
@@ -29,12 +29,17 @@ def gathering(ids, leaves, **options):
 
 def copying(ids, leaves, **options):
     tokens, w1, w2, weights = leaves
-    offs, choices, owners, rows = torch.ops.grouptile.route(ids, GROUPS)
+    keys, choices = ids.flatten().where(ids.flatten() >= 0, GROUPS).sort(stable=True)
+    offs, owners, rows = (
+        gt.offsets(torch.bincount(keys, minlength=GROUPS)[:GROUPS]),
+        choices // TOP,
+        choices.argsort().view(ids.shape),
+    )
     x, prob = tokens.detach()[owners].requires_grad_(), weights.detach().view(-1)[choices].requires_grad_()
     y = gt.expert_mlp(x, w1, w2, offs, gt.swiglu, prob=prob, **options)
     seed = torch.arange(tokens.numel(), device=y.device).sin().view(tokens.shape).to(y.dtype)
     dx, dw1, dw2, dprob = torch.autograd.grad(y, (x, w1, w2, prob), seed[owners])
-    return [*(torch.ops.grouptile.combine(each, rows) for each in (y, dx)), dw1, dw2, dprob[rows]]
+    return [*(sum(each.detach()[rows].float().unbind(1)).to(y.dtype) for each in (y, dx)), dw1, dw2, dprob[rows]]
 
 
 @pytest.mark.gpu

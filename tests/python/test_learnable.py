@@ -7,9 +7,9 @@ from pathlib import Path
 import accelerate
 import pytest
 import torch
-from layers import GROUPS, STARRELU, assert_identical, batch, experts, step
 
 import grouptile as gt
+from layers import GROUPS, STARRELU, assert_identical, batch, experts, step
 
 INITIAL = {"scale": torch.linspace(0.8, 0.9, GROUPS), "shift": -0.45}
 STORED = Path(__file__).parent / "stored" / "experts-0.1.0.pt"

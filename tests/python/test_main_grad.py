@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from layers import GROUPS, assert_identical, batch, experts
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import grouptile as gt
+from layers import GROUPS, assert_identical, batch, experts
 
 SIZES = [5, 0, 20, 12]
 

@@ -3,11 +3,11 @@
 import accelerate
 import pytest
 import torch
-from layers import FFN, GROUPS, HIDDEN, assert_identical, batch, experts, with_gradients
 from torch.distributed._composable import checkpoint
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import grouptile as gt
+from layers import FFN, GROUPS, HIDDEN, assert_identical, batch, experts, with_gradients
 
 
 def sorted_rows():

@@ -6,9 +6,9 @@ import pickle
 
 import pytest
 import torch
-from layers import FFN, GROUPS, HIDDEN, TOP, assert_identical, assert_near, batch, experts, plain_moe, step
 
 import grouptile as gt
+from layers import FFN, GROUPS, HIDDEN, TOP, assert_identical, assert_near, batch, experts, plain_moe, step, with_gradients
 
 SCALED = """epilogue scaled(acc[row, 2*col], scale[group], shift[col] = 0, gain = 1) {
     let gate, up = acc
@@ -46,15 +46,40 @@ def test_no_tokens(device):
 
 
 def test_the_combine_adds_in_float32(device):
-    y = torch.tensor([[256.0] * 8] + [[1.0] * 8] * 4, dtype=torch.bfloat16, device=device)
-    assert (torch.ops.grouptile.combine(y, torch.arange(5, device=device)[None]) == 260).all()
+    tokens, w1 = (torch.ones(shape, dtype=torch.bfloat16, device=device) for shape in [(1, 8), (1, 8, 8)])
+    ids, weights = (
+        torch.zeros(1, 5, dtype=torch.int64, device=device),
+        torch.tensor([[256.0, 1, 1, 1, 1]], device=device),
+    )
+    assert (gt.moe(tokens, w1 / 8, w1 / 8, ids, weights, gt.relu) == 260).all()
+
+
+LLAMA4 = gt.Epilogue("""
+epilogue llama4(acc[row, 2*col], prob[row] = 1) {
+    let gate, up = acc * prob
+    out h[row, col] = silu(gate) * up
+}""")
+
+
+@pytest.mark.parametrize("call", ["moe", "expert_mlp"])
+def test_an_activation_that_declares_prob_receives_the_routing_weight_once(call, device):
+    layer, (tokens, ids, weights) = experts(device, LLAMA4, bias=True), batch(device)
+    ids, leaves = ids[:, :1].sort(0).values, [tokens, weights, *layer.parameters()]
+    w1, w2, bias1, bias2 = (
+        parameter[ids[:, 0]].double() for parameter in (layer.w1, layer.w2, layer.bias1, layer.bias2)
+    )
+    gate, up = (((w1 @ tokens.double()[..., None])[..., 0] + bias1) * weights[:, :1]).chunk(2, -1)
+    expected = (w2 @ (torch.nn.functional.silu(gate) * up)[..., None])[..., 0] + weights[:, :1] * bias2
+    offs = gt.offsets(torch.bincount(ids[:, 0], minlength=len(layer.w1)))
+    got = layer(tokens, ids, weights[:, :1]) if call == "moe" else layer(tokens, offs=offs, prob=weights[:, 0])
+    assert_near(with_gradients(got, leaves), with_gradients(expected.to(got.dtype), leaves))
 
 
 def test_of_what_has_a_row_for_each_choice_only_the_product_is_saved():
     layer, saved = experts("cpu"), []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.shape), lambda _: None):
         layer(*batch("cpu"))
-    assert [shape for shape in saved if len(shape) == 2 and shape[0] == 37 * TOP] == [(37 * TOP, 2 * FFN)]
+    assert [shape for shape in saved if shape[:1] == (37 * TOP,) and shape[1:].numel() > 1] == [(37 * TOP, 2 * FFN)]
 
 
 @pytest.mark.parametrize("trained", range(4))

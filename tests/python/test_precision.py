@@ -6,12 +6,12 @@ import re
 import pytest
 import torch
 from activations import SWIGLU
-from layers import assert_identical, batch, experts, step
 from oracle import assert_same_bits, wide
 from problems import Mlp
 from torch.nn.functional import pad, silu
 
 import grouptile as gt
+from layers import assert_identical, batch, experts, step
 
 # Of activations, and of weights.
 FORMATS = {"fp8_block": ("fp8_1x128", "fp8_128x128")} | {name: (name, name) for name in ("mxfp8", "mxfp4", "nvfp4")}
@@ -270,7 +270,7 @@ TYPE_MISTAKES = {
     "`precision` is torch.float8_e4m3fn; expected None, 'fp8_block'": lambda: gt.grouped_linear(
         X, W, OFFS, precision=torch.float8_e4m3fn
     ),
-    "`w1` has type torch.float64; expected bf16, f16 or f32": lambda: gt.expert_mlp(
+    "`w1` has type f64; expected bf16, f16 or f32": lambda: gt.expert_mlp(
         X, W.double(), W.mT, OFFS, gt.relu, precision="mxfp8"
     ),
     "`x` has type f64; expected bf16, f16 or f32": lambda: gt.grouped_linear(X.double(), W, OFFS, precision="mxfp8"),

@@ -3,12 +3,11 @@
 import pytest
 import torch
 from activations import EXAMPLES
-from layers import assert_identical
 from oracle import wide
 from test_precision import mlp, modelled
 
 import grouptile as gt
-from grouptile import _expert
+from layers import assert_identical
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 FORMATS_OF_OUTPUTS = ["fp8_tensor", "fp8_row", "fp8_1x128", "mxfp8", "mxfp4", "nvfp4"]
@@ -95,8 +94,7 @@ def test_dequantize_and_to_pass_the_gradient_on_and_detach_does_not(device):
     assert not gt.dequantize(hq.detach().to("cpu")).requires_grad
 
 
-def test_a_format_on_the_first_output_wins_and_further_outputs_may_have_one(monkeypatch):
-    monkeypatch.setattr(_expert, "_compiles", lambda x: True)  # so that it is rehearsed, as on a GPU
+def test_a_format_on_the_first_output_wins_and_further_outputs_may_have_one():
     problem = mlp("cpu")
     (x, w1, w2), offs = leaves_of(problem), problem.offs
     act = swiglu("mxfp4", "out total = sum(h); out up8[row, col]: fp8_row = up")

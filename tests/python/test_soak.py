@@ -1,6 +1,6 @@
 """Thousands of random launches from several threads and streams, with a guard band round every buffer.
 
-The native library is called directly, on slices of an arena, so that outputs and workspaces are guarded too.
+Programs take all of their memory from an arena, so that results, temporaries and workspaces are guarded too.
 """
 
 import ctypes
@@ -17,10 +17,10 @@ import torch
 from activations import EXAMPLES
 
 import grouptile as gt
-from grouptile import _native
+from grouptile._epilogue import LINEAR
+from grouptile._runtime.layer import Options, Request, layer_for
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
-DTYPES = (BF16, F16, F32, torch.float64, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 MIB = 1 << 20
 THREADS, ARENA, GUARD, POOL = 4, 64 * MIB, 1024, 4 * MIB
 
@@ -29,31 +29,32 @@ POISON = 0xFF
 
 
 class Kind(NamedTuple):
-    """One compiled kernel. Everything else about a launch is drawn at random."""
+    """One program. Everything else about a launch is drawn at random."""
 
-    form: str
-    program: _native.Program
-    kernel: str
+    operation: str
+    act: gt.Epilogue
     dtype: torch.dtype = BF16
-    pairs: str = "halves"
-    deterministic: bool | None = None
-    accumulates: bool = False
+    options: Options = Options()
+    wanted: tuple[tuple[str, torch.dtype], ...] = ()
+    direction: str = "inference"
 
 
 def kinds():
-    linear, swiglu = _native.Program.linear(), _native.Program.built_in("swiglu")
-    statistics, starrelu = (_native.Program.load(EXAMPLES / f"{name}.gt", None) for name in ("statistics", "starrelu"))
+    statistics, starrelu = (gt.Epilogue.load(EXAMPLES / f"{name}.gt") for name in ("statistics", "starrelu"))
+    of_swiglu = (("product", BF16), ("h", BF16), ("prob", F32), ("act.bias", F32))
+    of_starrelu = (("product", BF16), ("act.scale", F32), ("act.shift", F32))
     return [
-        Kind("linear", linear, "dx"),
-        Kind("linear", linear.for_kernel("fc2"), "fc2"),
-        Kind("linear", swiglu.keeping_product(), "fc1"),
-        Kind("linear", _native.Program.built_in("clamped_swiglu"), "fc1", F16, "interleave:1"),
-        Kind("linear", statistics, "fc1", F16),
-        Kind("linear", swiglu.for_kernel("dact"), "dact"),
-        Kind("linear", starrelu.for_kernel("dact"), "dact", deterministic=False),
-        Kind("apply", swiglu.backward()[0], "dact"),
-        Kind("wgrad", linear, "dw1"),
-        Kind("wgrad", linear, "dw2", F16, accumulates=True),
+        Kind("dx", LINEAR),
+        Kind("fc2", LINEAR),
+        Kind("fc1", gt.swiglu, direction="training"),
+        Kind("grouped_linear", gt.clamped_swiglu, F16, Options("interleave:1")),
+        Kind("grouped_linear", statistics, F16),
+        Kind("dact", gt.swiglu, wanted=of_swiglu),
+        Kind("dact", starrelu, options=Options(deterministic=False), wanted=of_starrelu),
+        Kind("apply", gt.swiglu.grad()),
+        Kind("dw1", LINEAR, wanted=(("w", BF16),)),
+        Kind("dw2", LINEAR, F16, wanted=(("w", F32),)),
+        Kind("moe", gt.relu, direction="training"),
     ]
 
 
@@ -69,12 +70,8 @@ class Buffer(NamedTuple):
     def flat(self, arena):
         return arena[self.start : self.end].view(self.dtype)
 
-    def described(self, arena, transposed=False):
-        shape = list(self.shape)
-        strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
-        if transposed:
-            shape[1:], strides[1:] = shape[:0:-1], strides[:0:-1]
-        return arena.data_ptr() + self.start, DTYPES.index(self.dtype), shape, strides
+    def tensor(self, arena):
+        return self.flat(arena).view(self.shape)
 
 
 class Launch:
@@ -92,30 +89,49 @@ class Launch:
         # Repeated ends make empty groups, and the last end may leave rows in no group.
         ends = sorted(rng.choices([rng.randint(0, rows) for _ in range(groups)], k=groups))
         self.ends = [*ends[:-1], rows] if rng.random() < 0.7 else ends
-        self.offs = self.place(torch.int32 if rng.random() < 0.9 else torch.int64, groups)
+        self.buffers = {}
+        self.numbers = {}
+        self.fill(rows, groups, k, cols)
+        if kind.operation == "moe":
+            self.given = {"topk_ids": [rng.randint(-1, groups) for _ in range(2 * (rows // 2))]}
+            self.buffers["topk_ids"] = self.place(torch.int64, rows // 2, 2)
+        else:
+            self.given = {"offs": self.ends}
+            self.buffers["offs"] = self.place(torch.int32 if rng.random() < 0.9 else torch.int64, groups)
 
-        extents = {"row": rows, "group": groups, "col": cols, "2*col": 2 * cols}
-        (_, product), *inputs = ((name, axes.strip("[]").split(", ")) for name, axes in kind.program.inputs)
+    def fill(self, rows, groups, k, cols):
+        kind, extents = self.kind, {"row": rows, "group": groups, "col": cols, "2*col": 2 * cols}
+        (_, product), *inputs = kind.act._input_axes.items()
         n = extents[product[1]]
-        self.transposed = kind.form == "linear" and kind.kernel in ("dact", "dx")
         shapes = {
-            "linear": [(rows, k), (groups, k, n) if self.transposed else (groups, n, k)],
-            "wgrad": [(rows, n), (rows, k)],
-            "apply": [(rows, n)],
-        }
-        self.operands = [self.place(kind.dtype, *shape, may_be_odd=True) for shape in shapes[kind.form]]
-        self.numbers = [(name, rng.randint(1, 8) / 4) for name, axes in inputs if axes == [""]]
-        self.inputs = {
-            name: self.place(kind.dtype if "col" in axes[-1] else F32, *map(extents.get, axes), may_be_odd=True)
-            for name, axes in inputs
-            if axes != [""]
-        }
-        if kind.accumulates:
-            self.inputs["onto"] = self.place(F32, groups, n, k)
+            "grouped_linear": {"x": (rows, k), "w": (groups, n, k)},
+            "apply": {"c": (rows, n)},
+            "fc1": {"x": (rows, k), "w1": (groups, n, k)},
+            "fc2": {"h": (rows, k), "w2": (groups, n, k), "bias2": (groups, n), "prob": (rows,)},
+            "dact": {"dy": (rows, k), "w2": (groups, k, cols), "product": (rows, n), "prob": (rows,)},
+            "dx": {"dc": (rows, k), "w1": (groups, k, n)},
+            "dw1": {"dc": (rows, n), "x": (rows, k)},
+            "dw2": {"dy": (rows, n), "h": (rows, k)},
+            "moe": {
+                "tokens": (rows // 2, k),
+                "w1": (groups, n, k),
+                "w2": (groups, k, n),
+                "topk_weights": (rows // 2, 2),
+            },
+        }[kind.operation]
+        for name, axes in inputs if kind.operation != "moe" else ():
+            if not axes:
+                self.numbers[f"act.{name}"] = self.rng.randint(1, 8) / 4
+            elif name not in shapes:
+                shapes[f"act.{name}"] = tuple(map(extents.get, axes))
+        for name, shape in shapes.items():
+            self.buffers[name] = self.place(kind.dtype if len(shape) > 1 else F32, *shape, may_be_odd=True)
+        if kind.operation == "dw2":
+            self.buffers["w.onto"] = self.place(F32, groups, n, k)
 
     def __repr__(self):
-        shapes = [operand.shape for operand in self.operands]
-        return f"launch {self.seed}, {self.kind.program.name}.{self.kind.kernel} of {shapes} with ends {self.ends}"
+        shapes = {name: buffer.shape for name, buffer in self.buffers.items()}
+        return f"launch {self.seed}, {self.kind.act.name}.{self.kind.operation} of {shapes} with {self.given}"
 
     def place(self, dtype, *shape, may_be_odd=False):
         shift = dtype.itemsize if may_be_odd and self.rng.random() < 0.05 else 0
@@ -124,20 +140,12 @@ class Launch:
         assert self.end <= ARENA
         return buffer
 
-    def prepare(self, arena):
-        kind = self.kind
-        first, second = self.operands[0].described(arena), None
-        if kind.form != "apply":
-            second = self.operands[1].described(arena, self.transposed)
-        return _native.prepare(
-            kind.form,
-            kind.program,
-            (first, second, self.offs.described(arena)),
-            [(name, buffer.described(arena)) for name, buffer in self.inputs.items()],
-            self.numbers,
-            [("dw", DTYPES.index(F32))] if kind.accumulates else [],
-            (kind.pairs, kind.deterministic, False, None, kind.kernel),
-            arena.device.index,
+    def run(self, arena, allocate, observer=None):
+        kind, arguments = self.kind, {name: buffer.tensor(arena) for name, buffer in self.buffers.items()}
+        request = Request(kind.direction, [(name, dtype, False) for name, dtype in kind.wanted])
+        native = layer_for(kind.operation, kind.act, kind.options).native
+        return native.run(
+            request, arguments | self.numbers, arena.device, arena.device.index, False, allocate, observer
         )
 
 
@@ -153,7 +161,7 @@ class Worker:
     def run(self, seeds, sample_every):
         with torch.cuda.stream(self.stream):
             # For each launch: whether it changed a byte that is not its own, and which outputs hold a NaN.
-            faults = torch.zeros(len(seeds), 8, dtype=torch.bool, device=self.arena.device)
+            faults = torch.zeros(len(seeds), 10, dtype=torch.bool, device=self.arena.device)
             for index, seed in enumerate(seeds):
                 self.launch(Launch(seed, self.kinds, self.most_rows), faults[index], index % sample_every == 0)
             for index, fault in faults.nonzero().tolist():
@@ -161,45 +169,58 @@ class Worker:
                 raise AssertionError(f"{Launch(seeds[index], self.kinds, self.most_rows)} {what}")
 
     def launch(self, launch, faults, is_sample):
-        arena = self.arena
-        prepared = launch.prepare(arena)
-        self.keys.update(key for _, _, key, _ in prepared.kernels)
-        outputs = [launch.place(DTYPES[code], *shape) for shape, code in prepared.outputs]
-        workspace = launch.place(torch.uint8, prepared.workspace)
-        used, before = arena[: launch.end], self.before[: launch.end]
-
-        used.fill_(POISON)
-        launch.offs.flat(arena).copy_(torch.tensor(launch.ends, dtype=launch.offs.dtype), non_blocking=True)
-        for buffer in (*launch.operands, *launch.inputs.values()):
+        arena, inputs_end, written = self.arena, launch.end, []
+        arena[:inputs_end].fill_(POISON)
+        for name, buffer in launch.buffers.items():
             count = math.prod(buffer.shape)
-            start = launch.rng.randint(0, POOL - count)
-            buffer.flat(arena).copy_(self.pools[buffer.dtype][start : start + count])
-        before.copy_(used)
+            if name in launch.given:
+                values = torch.tensor(launch.given[name], dtype=buffer.dtype)
+            else:
+                values = self.pools[buffer.dtype][launch.rng.randint(0, POOL - count) :][:count]
+            buffer.flat(arena).copy_(values, non_blocking=True)
+        self.before[:inputs_end].copy_(arena[:inputs_end])
 
-        self.enqueue(prepared, outputs, workspace)
+        def allocate(shape, strides, *, dtype, device):
+            start = launch.end
+            written.append(launch.place(dtype, *shape))
+            for memory in (arena, self.before):
+                memory[start : launch.end].fill_(POISON)
+            return written[-1].tensor(arena)
+
+        outputs = self.enqueue(launch, allocate, written)
         if is_sample:
-            self.compare(launch, outputs, before.to("cpu", copy=True))
+            self.compare(launch, outputs, self.before[:inputs_end].to("cpu", copy=True))
         for index, output in enumerate(outputs):
-            values = output.flat(arena)
+            values = output.flatten()
             torch.any(torch.ne(values, values, out=self.differs[: len(values)]), 0, out=faults[1 + index])
-        for buffer in (*outputs, workspace):
+        for buffer in written:
             arena[buffer.start : buffer.end].fill_(POISON)
-        torch.any(torch.ne(used, before, out=self.differs[: launch.end]), 0, out=faults[0])
+        torch.any(
+            torch.ne(arena[: launch.end], self.before[: launch.end], out=self.differs[: launch.end]), 0, out=faults[0]
+        )
 
-    def enqueue(self, prepared, outputs, workspace):
-        base, stream = self.arena.data_ptr(), self.stream.cuda_stream if self.stream else 0
-        prepared.run([base + output.start for output in outputs], base + workspace.start, stream)
+    def enqueue(self, launch, allocate, written):
+        def observer(enqueued):
+            self.keys.update(key for _, _, key, _ in enqueued.kernels)
+
+        return list(launch.run(self.arena, allocate, observer).values())
 
     def compare(self, launch, outputs, host):
-        """Runs the same launch through the CPU reference, in a copy of the arena."""
-        launch.prepare(host).run([host.data_ptr() + output.start for output in outputs], 0, 0)
-        for index, output in enumerate(outputs):
-            is_total = output.dtype == F32 and launch.kind.form != "wgrad"
+        """Runs the same launch through the CPU reference, on a copy of its inputs."""
+        for index, (output, expected) in enumerate(
+            zip(outputs, launch.run(host, torch.empty_strided).values(), strict=True)
+        ):
+            is_sum = output.dtype == F32 and launch.kind.operation != "dw2"
+            # A token's result is a sum of rows that were each rounded, so an error is relative to those.
+            is_combined = launch.kind.operation == "moe" and index == 0 and expected.numel()
+            epsilon = max(torch.finfo(output.dtype).eps, 1e-5) if output.is_floating_point() else 0
             torch.testing.assert_close(
-                output.flat(self.arena).cpu().double(),
-                output.flat(host).double(),
-                rtol=max(torch.finfo(output.dtype).eps, 1e-5),
-                atol=1e-4 + is_total * 2e-5 * math.sqrt(launch.terms),
+                output.cpu().double(),
+                expected.double(),
+                rtol=epsilon,
+                atol=1e-4
+                + is_sum * 2e-5 * math.sqrt(launch.terms)
+                + (epsilon * float(expected.abs().max()) if is_combined else 0),
                 msg=lambda text, index=index: f"{launch}, output {index}: {text}",
             )
         self.samples += 1
@@ -267,7 +288,7 @@ def test_20000_launches_give_no_wrong_value_touch_no_guard_and_leak_nothing(monk
         host, heap, tensors, device = (after - before for before, after in zip(warm, memory()))
     kernels, samples = set().union(*(worker.keys for worker in workers)), sum(worker.samples for worker in workers)
     print(f"{len(kernels)} kernels, {samples} samples; bytes grown: {host=}, {heap=}, {tensors=}, {device=}")
-    assert len(kernels) <= len(kinds()) + 2  # and the two helpers
+    assert len(kernels) <= len(kinds()) + 6  # `moe` has up to three GEMMs, and there are four helpers
     assert host < 16 * MIB
     assert heap < 2 * MIB
     assert tensors <= 0
@@ -289,9 +310,10 @@ def test_the_soak_runs_on_the_cpu():
 )
 def test_the_soak_notices_a_stray_write(offset, byte, complaint):
     class Stray(Worker):
-        def enqueue(self, prepared, outputs, workspace):
-            super().enqueue(prepared, outputs, workspace)
-            self.arena[outputs[0].end + offset] = byte
+        def enqueue(self, launch, allocate, written):
+            outputs = super().enqueue(launch, allocate, written)
+            self.arena[written[0].end + offset] = byte
+            return outputs
 
     with pytest.raises(AssertionError, match=complaint):
         hire("cpu", most_rows=20, worker=Stray)[0].run(range(3), sample_every=1)

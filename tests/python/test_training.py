@@ -3,17 +3,16 @@
 import gc
 import hashlib
 import json
-import threading
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from layers import GROUPS, HIDDEN, TOP, assert_identical, batch, experts, plain_moe, step
 from test_process import assert_runs_in_a_new_process
 
 import grouptile as gt
-from grouptile import _expert, _native, _rehearsal
+from layers import GROUPS, HIDDEN, TOP, batch, experts, plain_moe, step
 
 
 def train(device, steps, count, ours=True):
@@ -62,50 +61,31 @@ def test_two_runs_of_200_steps_end_with_the_same_bytes(tmp_path, monkeypatch):
     torch.testing.assert_close(first[1], expected, rtol=0.05, atol=0)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("main_grad", [False, True])
-def test_the_first_step_prepares_its_calls_on_other_threads(main_grad, monkeypatch):
-    def prepare(form, program, operands, tensors, numbers, wanted, settings, *rest):
-        layouts = [described and described[1:] for described in (*operands, *dict(tensors).values())]
-        call = repr((form, program.text, layouts, numbers, wanted, settings[-1]))
-        (here if threading.current_thread() is caller else elsewhere).append(call)
-        return original(form, program, operands, tensors, numbers, wanted, settings, *rest)
-
-    def gradients():
-        for w in (layer.w1, layer.w2):
-            w.main_grad = torch.zeros(w.shape)
-        layer.zero_grad()
-        layer(*batch("cpu")).sum().backward()
-        return [w.main_grad if main_grad else w.grad for w in (layer.w1, layer.w2)]
-
-    layer, here, elsewhere = experts("cpu", bias=True, main_grad=main_grad), [], []
-    original, caller, expected = _native.prepare, threading.current_thread(), gradients()
-    monkeypatch.setattr(_native, "prepare", prepare)
-    monkeypatch.setattr(_expert, "_compiles", lambda x: True)
-    monkeypatch.setattr(_rehearsal, "_rehearsed", set())
-    assert_identical(gradients(), expected)
-    here.clear()
-    gradients()
-    assert sorted(here) == sorted(elsewhere) and len(here) == 7
+def test_the_first_forward_compiles_the_backward_too(main_grad, capfd, monkeypatch):
+    monkeypatch.setenv("GROUPTILE_LOG", "1")
+    text = f"epilogue new(a[row, 2*col]) {{ let g, u = a; out h[row, col] = silu(g) * u * {1 + time.time() % 1} }}"
+    layer = experts("cuda", gt.Epilogue(text), bias=True, main_grad=main_grad)
+    for w in (layer.w1, layer.w2):
+        w.main_grad = torch.zeros_like(w, dtype=torch.float32)
+    y = layer(*batch("cuda", 300))
+    assert capfd.readouterr().err.count("compiled grouptile_new") == 2
+    y.backward(torch.ones_like(y))
+    assert "compiled" not in capfd.readouterr().err
 
 
 @pytest.mark.gpu
-def test_the_kernels_of_a_new_activation_compile_side_by_side(monkeypatch):
-    def prepare(*arguments):
-        began = time.perf_counter()
-        prepared = original(*arguments)
-        if threading.current_thread().name.startswith("grouptile"):
-            early.update(key for _, _, key, _ in prepared.kernels)
-            spans.append((began, time.perf_counter()))
-        return prepared
-
-    original, early, spans = _native.prepare, set(), []
-    text = f"epilogue new(a[row, 2*col]) {{ let g, u = a; out h[row, col] = silu(g) * u * {1 + time.time() % 1} }}"
-    monkeypatch.setattr(_native, "prepare", prepare)
-    with gt.record() as launches:
-        step(experts("cuda", gt.Epilogue(text)), *batch("cuda", 300))
-    assert {launch.key for launch in launches} == early
-    slowest = sorted(spans, key=lambda span: span[0] - span[1])[:2]
-    assert max(began for began, _ in slowest) < min(ended for _, ended in slowest)
+def test_the_saved_product_is_freed_before_the_last_weight_gradient():
+    layer = gt.nn.Experts(64, 512, 512, device="cuda", dtype=torch.bfloat16)
+    tokens, ids = torch.randn(4096, 512, device="cuda").bfloat16(), torch.randint(64, (4096, 4), device="cuda")
+    y = layer(tokens, ids, torch.ones_like(ids, dtype=torch.float32))
+    product, before = ids.numel() * 1024 * 2, torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    torch.autograd.grad(y, [layer.w1, layer.w2], y.detach())
+    gathers = os.environ.get("GROUPTILE_BACKEND") != "portable"
+    sorted_tokens = 0 if gathers else product // 2
+    assert torch.cuda.max_memory_allocated() - before < layer.w1.nbytes + layer.w2.nbytes + sorted_tokens + product / 4
 
 
 def test_steps_leave_no_tensors_behind(device):

@@ -3,11 +3,11 @@
 import threading
 from types import SimpleNamespace
 
-import layers
 import pytest
 import torch
 
 import grouptile as gt
+import layers
 from grouptile import _native
 
 ONLY_CLAIM_IS_OPEN = "tile 64 x 128; heights fitted; cluster 1; stages 4; buffers 2; order group, col, row; mix off"

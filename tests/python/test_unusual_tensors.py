@@ -4,10 +4,10 @@ import re
 
 import pytest
 import torch
-from layers import assert_identical
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import grouptile as gt
+from layers import assert_identical
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(nested tensors|Sparse CSR)")
 
@@ -238,7 +238,7 @@ def test_lazy_tensors_in_the_backward_pass(call, name, device):
 
 @pytest.mark.parametrize("change", [freed, shortened])
 @pytest.mark.parametrize(
-    ("call", "name"), [(call, name) for call, name in PLACES if call in DIFFERENTIABLE and name != "topk_ids"]
+    ("call", "name"), [(call, name) for call, name in PLACES if call in DIFFERENTIABLE and not name.startswith("topk")]
 )
 def test_storage_that_is_freed_before_the_backward_pass(call, name, change, device):
     tensors = arguments(device)

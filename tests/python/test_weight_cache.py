@@ -9,10 +9,10 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from layers import assert_identical, batch, experts, step, with_gradients
 from torch.utils.checkpoint import checkpoint
 
 import grouptile as gt
+from layers import assert_identical, batch, experts, step, with_gradients
 
 X, OFFS = torch.ones(3, 32), gt.offsets([1, 2])
 

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from layers import GROUPS, assert_identical, batch, experts, with_gradients
 
 import grouptile as gt
+from layers import GROUPS, assert_identical, batch, experts, with_gradients
 
 
 def misaligned(matrix):

@@ -18,6 +18,12 @@ int cuCtxPushCurrent_v2(void* context) { return 0; }
 int cuCtxPopCurrent_v2(void** context) { return 0; }
 int cuThreadExchangeStreamCaptureMode(int* mode) { return 0; }
 int cuMemHostAlloc(void** block, size_t bytes, unsigned flags) { return *block = malloc(bytes), 0; }
+int cuDriverGetVersion(int* version) { return *version = 13000, 0; }
+int cuMemAlloc_v2(void** block, size_t bytes) { return *block = malloc(bytes), 0; }
+int cuMemsetD8Async(void* block, unsigned char byte, size_t bytes, void* stream) { return memset(block, byte, bytes), 0; }
+int cuStreamCreate(void** stream, unsigned flags) { return *stream = stream, 0; }
+int cuStreamSynchronize(void* stream) { return 0; }
+int cuStreamDestroy_v2(void* stream) { return 0; }
 
 int cuDeviceGetAttribute(int* value, int attribute, int device) {
     switch (attribute) {

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import Bound, Epilogue
 from .._epilogue import bound
-from .._learnable import LearnableInputs, learnable_dtype
+from ..nn._learnable import LearnableInputs, learnable_dtype
 from ._layers import device_of, sizes_of
 
 Value = Tensor | float

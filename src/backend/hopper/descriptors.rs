@@ -1,37 +1,52 @@
 //! Describes tensors as TMA maps, with the dimensions that the templates give coordinates for.
 
+use crate::call::Side;
+use crate::codegen::abi::Value;
 use crate::codegen::layout::{ALIGNMENT, Address, Dimension, Layout};
-use crate::codegen::{BLOCK_K, Descriptor, FRAGMENT_ROWS, Form, Pipeline, Plan, Shape, TmaMap, WG_COLS};
+use crate::codegen::{BLOCK_K, FRAGMENT_ROWS, Form, Pipeline, Plan, Shape, TmaMap, WG_COLS};
 
 /// See `clipped` in `templates/ptx.cu`.
 const CLIP: usize = 1 << 30;
 
-pub fn aux(layout: &Layout) -> Descriptor {
+pub fn aux(layout: &Layout) -> Value {
     clipped(layout, FRAGMENT_ROWS)
 }
 
-/// The maps of A and then those of B. A map has one size of box, so an operand may need several.
-pub fn operands(plan: &Plan, pipeline: &Pipeline, shape: &Shape, [a, b]: &[Layout; 2]) -> Vec<Descriptor> {
-    let (key, sizes, step) = (&plan.key, shape.sizes, pipeline.height_step);
-    let [loads_a, loads_b] = pipeline.stage.dequantizes.map(|dequantizes| !dequantizes);
-    let k_major = |cols| k_major_weights(a, cols, pipeline.stage.a_bytes / WG_COLS);
-    let mut maps = Vec::new();
-    if key.b_is_mn_major() {
-        maps.extend([Some(clipped(a, BLOCK_K)), Some(clipped(b, BLOCK_K / shape.cluster))]);
-    } else {
-        maps.push(loads_a.then(|| if key.a_is_mn_major() { n_major_weights(a, atom(plan)) } else { k_major(WG_COLS) }));
-        if !key.a_is_mn_major() && plan.epilogue.product_halves() == 1 {
-            let ends_in_one_half = (1..=WG_COLS as usize / 2).contains(&(sizes.cols % WG_COLS as usize));
-            maps.push((loads_a && ends_in_one_half).then(|| k_major(WG_COLS / 2)));
-        }
-        // Each block of a cluster loads its share of the tile's rows.
-        let most_rows = if key.form == Form::Wgrad { sizes.k } else { sizes.rows };
-        maps.extend((step..=plan.scheduler.max_rows).step_by(step as usize).map(|height| {
-            let is_used = loads_b && ((height - step) as usize) < most_rows;
-            is_used.then(|| map(b, [(b.col, 128 / b.dtype.size() as u32), (b.line, height / shape.cluster)]))
-        }));
-    }
-    maps.into_iter().map(|map| map.unwrap_or(Descriptor::Unused)).collect()
+fn pipeline(plan: &Plan) -> &Pipeline {
+    &plan.gemm.as_ref().expect("only a GEMM has operands").pipeline
+}
+
+/// The number of maps of A and of B. A map has one size of box, so a K-major B has one for each height, and a K-major A
+/// without pairs has a second for half a warpgroup tile.
+pub fn counts(plan: &Plan) -> [usize; 2] {
+    let of_a = if plan.key.a_is_mn_major() { 1 } else { plan.epilogue.tiles_per_fragment() };
+    let of_b = if plan.key.b_is_mn_major() { 1 } else { plan.scheduler.max_rows / pipeline(plan).height_step };
+    [of_a as usize, of_b as usize]
+}
+
+/// A map that no tile of this problem uses is left as zeros, since each takes the host time at every launch.
+pub fn operands(plan: &Plan, shape: &Shape, [a, b]: &[Layout; 2]) -> [Value; 2] {
+    let (key, sizes, Pipeline { stage, height_step: step, .. }) = (&plan.key, shape.sizes, *pipeline(plan));
+    let [loads_a, loads_b] =
+        [Side::A, Side::B].map(|side| !stage.dequantizes[side as usize] && key.gathers != Some(side));
+    let ends_in_one_half = (1..=WG_COLS as usize / 2).contains(&(sizes.cols % WG_COLS as usize));
+    let most_rows = if key.form == Form::Wgrad { sizes.k } else { sizes.rows };
+    let of_a = |index: usize| match index {
+        _ if !loads_a => Value::Zeros,
+        _ if key.b_is_mn_major() => clipped(a, BLOCK_K),
+        _ if key.a_is_mn_major() => n_major_weights(a, atom(plan)),
+        1 if !ends_in_one_half => Value::Zeros,
+        _ => k_major_weights(a, WG_COLS >> index, stage.a_bytes / WG_COLS),
+    };
+    // Each block of a cluster loads its share of B.
+    let of_b = |index: usize| match index {
+        _ if !loads_b => Value::Zeros,
+        _ if key.b_is_mn_major() => clipped(b, BLOCK_K / shape.cluster),
+        _ if index * step as usize >= most_rows => Value::Zeros,
+        _ => map(b, [(b.col, 128 / b.dtype.size() as u32), (b.line, (index as u32 + 1) * step / shape.cluster)]),
+    };
+    let [maps_of_a, maps_of_b] = counts(plan);
+    [(0..maps_of_a).map(of_a).collect(), (0..maps_of_b).map(of_b).collect()]
 }
 
 /// The columns of an MN-major operand that are loaded as one box. A box must not mix the halves of pairs in blocks.
@@ -43,7 +58,7 @@ pub fn atom(plan: &Plan) -> u32 {
 /// Each dimension comes with its extent in a box, innermost first.
 ///
 /// A map cannot be empty, so an empty tensor is mapped as a single zero. TMA fills in zeros all round it.
-fn map<const RANK: usize>(layout: &Layout, dimensions: [(Dimension, u32); RANK]) -> Descriptor {
+fn map<const RANK: usize>(layout: &Layout, dimensions: [(Dimension, u32); RANK]) -> Value {
     let (address, element_bytes) =
         (if layout.is_empty() { Address::Zeros } else { layout.address }, layout.dtype.size());
     let mut map = TmaMap { address, element_bytes, rank: RANK, extents: [1; 5], strides: [0; 5], box_extents: [1; 5] };
@@ -52,11 +67,11 @@ fn map<const RANK: usize>(layout: &Layout, dimensions: [(Dimension, u32); RANK])
         let stride = if extent == 1 { ALIGNMENT } else { stride * element_bytes };
         (map.extents[at], map.strides[at], map.box_extents[at]) = (extent as u64, stride as u64, in_box);
     }
-    Descriptor::Tma(map)
+    Value::TmaMap(map)
 }
 
 /// Boxes of 128 bytes by `rows` rows, which stop at any row that the kernel names.
-fn clipped(layout: &Layout, rows: u32) -> Descriptor {
+fn clipped(layout: &Layout, rows: u32) -> Value {
     let ((col, half), size, line) = (layout.across(), layout.dtype.size(), layout.line);
     let plane = if half.extent > 1 { half } else { layout.batch };
     // A single row may have any stride.
@@ -68,7 +83,7 @@ fn clipped(layout: &Layout, rows: u32) -> Descriptor {
 }
 
 /// Boxes of `cols` columns by `bytes` along K. With pairs, a box has the first halves and then the second ones.
-fn k_major_weights(layout: &Layout, cols: u32, bytes: u32) -> Descriptor {
+fn k_major_weights(layout: &Layout, cols: u32, bytes: u32) -> Value {
     let Layout { batch, line, col, half, pairs, dtype, .. } = *layout;
     let (cols, block) = (cols / half.extent as u32, pairs.block(col.extent));
     let (within, blocks) = match layout.is_interleaved() {
@@ -80,7 +95,7 @@ fn k_major_weights(layout: &Layout, cols: u32, bytes: u32) -> Descriptor {
 }
 
 /// Boxes of `atom` columns by one k-tile.
-fn n_major_weights(layout: &Layout, atom: u32) -> Descriptor {
+fn n_major_weights(layout: &Layout, atom: u32) -> Value {
     let (col, half) = layout.across();
     map(layout, [(col, atom), (layout.line, BLOCK_K), (half, 1), (layout.batch, 1), (Dimension::SINGLE, 1)])
 }

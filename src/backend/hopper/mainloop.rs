@@ -169,8 +169,10 @@ impl codegen::Mainloop for Mainloop {
     }
 
     fn limits(&self, key: &KernelKey, epilogue: &EpiloguePlan) -> Limits {
-        // Gathered rows cross between a cluster's blocks too slowly for one warpgroup tile, so they serve two.
-        let (gathers_b, is_blockwise) = (*self == Self::Gathering(Side::B), *self == Self::BlockwiseFp8);
+        // Gathered rows cross between a cluster's blocks too slowly for one warpgroup tile, so they serve two. A small
+        // batch has few rows to cross, and needs narrow tiles to spread its weights over the card.
+        let gathers_b = *self == Self::Gathering(Side::B) && !key.small_batch;
+        let is_blockwise = *self == Self::BlockwiseFp8;
         Limits {
             max_rows: self.max_rows(key, epilogue.max_rows()),
             // TMA loads an MN-major B in atoms of 64 rows.

@@ -15,7 +15,7 @@ use crate::call::Side;
 use crate::codegen::epilogue::{EpiloguePlan, EpilogueStages};
 use crate::codegen::layout::Layout;
 use crate::codegen::{
-    self, Backend, Block, Descriptor, KernelKey, LaunchAttributes, Plan, Shape, Templates, TensorCores, embed,
+    self, Backend, Block, KernelKey, LaunchAttributes, Plan, Shape, Templates, TensorCores, abi, embed,
 };
 use crate::common::schedule::{BackendName, ScheduleOptions};
 
@@ -62,12 +62,20 @@ impl Backend for Hopper {
         json!({ "io_warp_fences": !plan.epilogue.quantized.stores.is_empty() })
     }
 
-    fn aux_descriptor(&self, layout: &Layout) -> Descriptor {
+    fn tensor_map(&self) -> abi::Type {
+        abi::Type::TmaMap
+    }
+
+    fn operand_maps(&self, plan: &Plan) -> [abi::Type; 2] {
+        descriptors::counts(plan).map(|count| abi::Type::TmaMap.array(count))
+    }
+
+    fn aux_descriptor(&self, layout: &Layout) -> abi::Value {
         descriptors::aux(layout)
     }
 
-    fn operand_descriptors(&self, plan: &Plan, shape: &Shape, layouts: &[Layout; 2]) -> Vec<Descriptor> {
-        plan.gemm.as_ref().map_or(Vec::new(), |gemm| descriptors::operands(plan, &gemm.pipeline, shape, layouts))
+    fn operand_descriptors(&self, plan: &Plan, shape: &Shape, layouts: &[Layout; 2]) -> [abi::Value; 2] {
+        descriptors::operands(plan, shape, layouts)
     }
 
     fn launch_attributes(&self, plan: &Plan) -> LaunchAttributes {

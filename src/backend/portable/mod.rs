@@ -10,10 +10,11 @@ use serde_json::{Value, json};
 use self::mainloop::Mainloop;
 use crate::Arch;
 use crate::call::Side;
+use crate::codegen::abi::{self, record};
 use crate::codegen::epilogue::{EpiloguePlan, EpilogueStages};
 use crate::codegen::layout::{Address, Dimension, Layout};
 use crate::codegen::{
-    self, Backend, Block, Descriptor, KernelKey, LaunchAttributes, Plan, Shape, Templates, TensorCores, WG_COLS, embed,
+    self, Backend, Block, KernelKey, LaunchAttributes, Plan, Shape, Templates, TensorCores, WG_COLS, embed,
 };
 use crate::common::schedule::{BackendName, ScheduleOptions};
 
@@ -56,16 +57,29 @@ impl Backend for Portable {
         json!({})
     }
 
-    fn aux_descriptor(&self, layout: &Layout) -> Descriptor {
+    fn tensor_map(&self) -> abi::Type {
+        abi::Struct::new("TensorMap")
+            .with(abi::Type::Pointer("char"), "data", "")
+            .with(abi::Type::U64, "line plane group", "")
+            .with(abi::Type::U32, "width", "elements in a line")
+            .with(abi::Type::U32, "size", "bytes in an element")
+            .into()
+    }
+
+    fn operand_maps(&self, _: &Plan) -> [abi::Type; 2] {
+        [self.tensor_map(), self.tensor_map()]
+    }
+
+    fn aux_descriptor(&self, layout: &Layout) -> abi::Value {
         by_rows(layout)
     }
 
-    fn operand_descriptors(&self, plan: &Plan, _: &Shape, [a, b]: &[Layout; 2]) -> Vec<Descriptor> {
-        vec![if plan.key.a_is_mn_major() { by_rows(a) } else { strided(a, a.line, a.col) }, by_rows(b)]
+    fn operand_descriptors(&self, plan: &Plan, _: &Shape, [a, b]: &[Layout; 2]) -> [abi::Value; 2] {
+        [if plan.key.a_is_mn_major() { by_rows(a) } else { strided(a, a.line, a.col) }, by_rows(b)]
     }
 
-    fn launch_attributes(&self, _: &Plan) -> LaunchAttributes {
-        LaunchAttributes { clusters: false, pdl: false }
+    fn launch_attributes(&self, plan: &Plan) -> LaunchAttributes {
+        LaunchAttributes { clusters: false, pdl: plan.gemm.is_some() }
     }
 
     fn tensor_cores(&self, _: &Plan) -> TensorCores {
@@ -74,17 +88,14 @@ impl Backend for Portable {
 }
 
 /// A tensor whose columns are contiguous.
-fn by_rows(layout: &Layout) -> Descriptor {
+fn by_rows(layout: &Layout) -> abi::Value {
     strided(layout, layout.across().0, layout.line)
 }
 
-/// The `TensorMap` of `templates/ptx.cu`. A plane is a half of the pairs, or else a group's matrix.
-fn strided(layout: &Layout, inner: Dimension, outer: Dimension) -> Descriptor {
-    let (plane, element_bytes) = (if layout.half.extent > 1 { layout.half } else { layout.batch }, layout.dtype.size());
-    Descriptor::Strided {
-        address: if layout.is_empty() { Address::Zeros } else { layout.address },
-        strides: [outer, plane, layout.batch].map(|dimension| dimension.stride * element_bytes),
-        width: inner.extent,
-        element_bytes,
-    }
+/// A plane is a half of the pairs, or else a group's matrix.
+fn strided(layout: &Layout, inner: Dimension, outer: Dimension) -> abi::Value {
+    let (plane, size) = (if layout.half.extent > 1 { layout.half } else { layout.batch }, layout.dtype.size());
+    let [line, plane, group] = [outer, plane, layout.batch].map(|dimension| dimension.stride * size);
+    let data = if layout.is_empty() { Address::Zeros } else { layout.address };
+    record! { data, line, plane, group, width: inner.extent, size }
 }

@@ -1,22 +1,20 @@
-//! `compile --step`: every kernel that a training step of `expert_mlp` or `moe` asks for. It follows `_step.py` in the
-//! Python package call for call, since a kernel's text depends on which tensors are present and on their types.
+//! `compile --step`: lowers the programs of `expert_mlp` and `moe` for the call that the options describe, and compiles
+//! their kernels.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 
 use rayon::prelude::*;
 
-use crate::call::Side;
-use crate::call::{Checked, Gather};
 use crate::cli::arguments::{Contiguous, Shared, Step};
 use crate::cli::io::console;
 use crate::cli::job;
-use crate::codegen::helpers::{Direction, Helper, Quantizer};
+use crate::codegen::KernelKey;
 use crate::common::environment::Environment;
 use crate::common::error::{hint, refuse};
-use crate::gpu::DevicePtr;
 use crate::jit::{self, Cache, Compiled, Origin};
-use crate::quant::{Format, Precision, Quantized};
-use crate::{Axes, Backward, Call, DType, Epilogue, Input, Kernel, Operand, Options, Plan, Result, Tensor, backend};
+use crate::lower::{Kernel, Target};
+use crate::program::{Binding, Bindings, Layer, Op, Operation, Pass, Program, Wanted};
+use crate::{Axes, DType, Epilogue, Input, Options, Plan, Result, Tensor};
 
 /// The operands of a step, and its own optional tensors, as `expert_mlp` calls them.
 const OPERANDS: [&str; 3] = ["x", "w1", "w2"];
@@ -24,29 +22,20 @@ const EXTRAS: [&str; 3] = ["bias1", "prob", "bias2"];
 
 pub fn compile(shared: &Shared, choices: &Step) -> Result<()> {
     let trainer = Trainer::new(shared, choices)?;
-    let mut kernels = Vec::new();
-    for parameters in [trainer.dtype, DType::F32] {
-        for prob in [DType::F32, trainer.dtype] {
-            for (role, call) in trainer.calls(parameters, prob)? {
-                kernels.push((role.to_owned(), Plan::new(&call)?.emit()));
-                if let Some(call) = trainer.gathering(call)? {
-                    kernels.push((format!("{role}, gathering"), Plan::new(&call)?.emit()));
-                }
-            }
+    let arch = trainer.options.arch;
+    let target = Target { arch, sms: Target::ANY_SMS, environment: Environment::read()?, tuning: None };
+    let (mut kernels, mut seen) = (Vec::new(), HashSet::new());
+    for mut program in trainer.programs()? {
+        for (lowered, op) in target.lower(&mut program, &[])?.iter().zip(&program.ops) {
+            kernels.extend(
+                lowered
+                    .kernels()
+                    .filter(|kernel| seen.insert(&kernel.cuda))
+                    .map(|kernel| (role(op, kernel), &kernel.cuda)),
+            );
         }
     }
-    kernels.extend(
-        trainer
-            .quantizers()?
-            .into_iter()
-            .map(Helper::Quantize)
-            .map(|quantizer| (quantizer.kind().to_owned(), quantizer.emit())),
-    );
-    kernels.extend([("sum_slots".to_owned(), Helper::SumSlots.emit()), ("repack".to_owned(), Helper::Repack.emit())]);
-    let mut seen = HashSet::new();
-    kernels.retain(|(_, cuda)| seen.insert(cuda.clone()));
 
-    let arch = trainer.options.arch;
     let compiled = kernels.par_iter().with_max_len(1).map(|(_, cuda)| jit::compile(cuda, arch));
     let compiled = compiled.collect::<Result<Vec<_>>>()?;
     let lines: String = kernels.iter().zip(&compiled).map(|((role, _), kernel)| line(role, kernel)).collect();
@@ -65,6 +54,12 @@ pub fn compile(shared: &Shared, choices: &Step) -> Result<()> {
     }
 }
 
+fn role(op: &Op, kernel: &Kernel) -> String {
+    let (Op::Call { role, .. }, Some(Plan { key, .. })) = (op, &kernel.plan) else { return kernel.kind.to_owned() };
+    let variants = [key.gathers.map(|_| "gathering"), key.small_batch.then_some("small batch")];
+    [*role].into_iter().chain(variants.into_iter().flatten()).collect::<Vec<_>>().join(", ")
+}
+
 fn line(role: &str, kernel: &Compiled) -> String {
     let (key, spills) = (kernel.key, kernel.resources.spill_bytes);
     let outcome = if kernel.origin == Origin::Compiled { "miss" } else { "hit" };
@@ -72,25 +67,15 @@ fn line(role: &str, kernel: &Compiled) -> String {
     format!("{key}  {outcome:<4}  {role}{spills}\n")
 }
 
-/// What is passed for an input.
+/// The types that the options leave open.
 #[derive(Clone, Copy)]
-enum Given {
-    Number,
-    Tensor { dtype: DType, learns: bool },
+struct Types {
+    weights: DType,
+    /// Of the biases and the activation's inputs.
+    parameters: DType,
+    prob: DType,
+    ids: DType,
 }
-
-impl Given {
-    /// The type of its gradient, if it has one.
-    fn gradient(self) -> Option<DType> {
-        match self {
-            Self::Tensor { dtype, learns: true } => Some(dtype),
-            _ => None,
-        }
-    }
-}
-
-/// By the names that one epilogue has for them.
-type Inputs = BTreeMap<String, Given>;
 
 struct Trainer<'a> {
     shared: &'a Shared,
@@ -134,218 +119,121 @@ impl<'a> Trainer<'a> {
         Ok(())
     }
 
-    fn learns(&self, name: &str) -> bool {
-        !self.choices.frozen.iter().any(|frozen| frozen == name)
-    }
-
-    /// What the options say of the input that the user calls `name`. A tensor has type `usual` unless they name one.
-    fn given(&self, name: &str, input: &Input, usual: DType) -> Option<Given> {
-        if input.default.is_some() && self.shared.without.iter().any(|absent| absent == name) {
-            return None;
-        }
-        let named = self.choices.types.iter().rfind(|(other, _)| other == name).map(|&(_, dtype)| dtype);
-        let is_setting = input.axes == Axes::default() && input.default.is_some() && named.is_none();
-        if is_setting || self.shared.set.iter().any(|(other, _)| other == name) {
-            return Some(Given::Number);
-        }
-        let dtype = named.unwrap_or(if input.axes.is_element() { self.dtype } else { usual });
-        Some(Given::Tensor { dtype, learns: dtype.is_float() && self.learns(name) })
-    }
-
-    /// The calls of one step and of its forward alone, each with its part in the step.
-    fn calls(&self, parameters: DType, prob: DType) -> Result<Vec<(&'static str, Call<()>)>> {
-        let (expert, fc2) = (self.activation.expert()?, self.activation.for_kernel(Kernel::Fc2)?);
-        let (own, extras) = expert.inputs()[1..].split_at(self.activation.inputs().len() - 1);
-        // An activation's own `prob` cannot be bound beside the step's, so it is left out unless it is required.
-        let weighs_itself = own.iter().any(|input| input.name == "prob" && input.default.is_none());
-        let own = own.iter().filter(|input| input.name != "prob" || weighs_itself);
-        let named = own.map(|input| (input.name.as_str(), input));
-        let named = named.chain(EXTRAS.into_iter().zip(extras).filter(|(name, _)| *name != "prob" || !weighs_itself));
-        let usual = |name| if name == "prob" { prob } else { parameters };
-        let inputs: Inputs = named
-            .filter_map(|(name, input)| Some((input.name.clone(), self.given(name, input, usual(name))?)))
-            .collect();
-
-        let mut second = Inputs::new();
-        if let Some(bias2) = self.given("bias2", &fc2.inputs()[1], parameters) {
-            second.insert("bias2".to_owned(), bias2);
-            second.extend(inputs.get(&extras[1].name).map(|&prob| ("prob".to_owned(), prob)));
-        }
-
-        let mut calls = vec![
-            ("fc1", self.fc1(&expert.keeping_product(), &inputs)?),
-            ("fc1, forward only", self.fc1(&expert, &inputs)?),
-            ("fc2", self.gemm(&fc2, Kernel::Fc2, &second)?.output("y", Some(self.dtype))),
+    /// The forward with and without a backward, and that backward with and without gradients for further outputs.
+    fn programs(&self) -> Result<Vec<Program>> {
+        let (dtype, mut programs) = (self.dtype, Vec::new());
+        let usual = Types { weights: dtype, parameters: dtype, prob: DType::F32, ids: DType::I64 };
+        let master = if self.options.precision.is_some() { DType::F32 } else { dtype };
+        let cases = [
+            usual,
+            Types { prob: dtype, ids: DType::I32, ..usual },
+            Types { parameters: DType::F32, weights: master, ..usual },
+            Types { parameters: DType::F32, prob: dtype, ..usual },
         ];
-        // The loss may or may not depend on the activation's further outputs.
-        let backward = expert.fused_backward()?;
-        for is_seeded in [false, true] {
-            calls.extend(self.dact(&expert, &backward, &inputs, is_seeded)?.map(|call| ("dact", call)));
-        }
-        calls.extend(self.bias2_pass(&fc2, &second).map(|call| ("dbias2", call)));
-        if self.learns("x") {
-            calls.push(("dx", self.gemm(&Epilogue::linear(), Kernel::Dx, &Inputs::new())?));
-        }
-        for (weights, kernel) in [("w1", Kernel::Dw1), ("w2", Kernel::Dw2)] {
-            calls.extend(self.learns(weights).then(|| (kernel.word(), self.wgrad(kernel))));
-        }
-        Ok(calls)
-    }
-
-    /// The same call as `moe` makes it, if that is with a gathered operand.
-    fn gathering(&self, mut call: Call<()>) -> Result<Option<Call<()>>> {
-        // The gradient of transposed weights swaps its operands.
-        let swaps = self.shared.weights == Some(Contiguous::N);
-        let side = match call.options.kernel {
-            // The kernel that quantises an operand comes between.
-            _ if call.options.precision.is_some() => return Ok(None),
-            Some(Kernel::Dw1) if !swaps => Side::A,
-            Some(Kernel::Fc1 | Kernel::Dw1) => Side::B,
-            _ => return Ok(None),
-        };
-        let lines = Checked::new(&call, Environment::read()?)?.lines;
-        let can = backend::select(self.options.arch, lines.backend)?.can_gather(side, &lines);
-        call.gather = Some(Gather { side, index: DevicePtr(0) });
-        Ok(can.then_some(call))
-    }
-
-    /// The kernels that quantise activations, weights in either type, and an `h` that fc1 could not.
-    fn quantizers(&self) -> Result<Vec<Quantizer>> {
-        use Direction::{Across, Along, Grouped};
-        let line = self
-            .options
-            .schedule
-            .as_ref()
-            .map_or(self.activation.schedule(), |schedule| schedule)
-            .lines(Kernel::Fc1)
-            .backend;
-        let asked = Environment::read()?.backend;
-        let (ours, usual) =
-            (backend::select(self.options.arch, line.or(asked))?, backend::select(self.options.arch, asked)?);
-        let mut passes = Vec::from_iter(self.hidden_format().map(|format| (ours, format, DType::F32, Along)));
-        if let Some(precision) = self.options.precision {
-            passes.extend([Along, Grouped].map(|direction| (ours, precision.activations(), self.dtype, direction)));
-            for dtype in [self.dtype, DType::F32] {
-                passes.extend([Along, Across].map(|direction| (usual, precision.weights(), dtype, direction)));
+        for (types, operation, rows) in cases.into_iter().flat_map(|types| {
+            [(types, Operation::Mlp, MANY_ROWS), (types, Operation::Moe, MANY_ROWS), (types, Operation::Moe, 1)]
+        }) {
+            let (layer, (arguments, wanted)) =
+                (Layer::new(operation, &self.activation, self.options.clone()), self.call(operation, types, rows));
+            let training = match layer.program(Pass::Training, &arguments, &[]) {
+                // `moe` cannot make every call that `expert_mlp` can.
+                Err(_) if operation == Operation::Moe => continue,
+                built => built?,
+            };
+            let accumulated = ["w1", "w2"].map(str::to_owned);
+            let accumulated = if self.choices.main_grad { &accumulated[..] } else { &[] };
+            let backwards = [1, usize::MAX].map(|seeded| layer.usual_backward(&training, &wanted, seeded, accumulated));
+            programs.extend([training, layer.program(Pass::Inference, &arguments, &[])?]);
+            for mut arguments in backwards {
+                for name in accumulated
+                    .iter()
+                    .filter(|_| self.choices.listed)
+                    .flat_map(|w| [format!("{w}.onto"), format!("{w}.out")])
+                {
+                    if let Ok(total) = arguments.tensor(&name).cloned() {
+                        arguments = arguments.with(&name, Binding::Matrices(total, vec![0]));
+                    }
+                }
+                programs.push(layer.program(Pass::Backward, &arguments, &wanted)?);
             }
         }
-        let both = passes.into_iter().flat_map(|(backend, format, dtype, direction)| {
-            [true, false].map(|measures| Quantizer { backend, format, dtype, direction, measures })
+        Ok(programs)
+    }
+
+    /// The arguments of a call, and the gradients that it needs.
+    fn call(&self, operation: Operation, types: Types, rows: usize) -> (Bindings<()>, Vec<Wanted>) {
+        let (act, cols, is_moe) = (&self.activation, job::any_width(self.shared.pairs), operation == Operation::Moe);
+        let (n, ffn) = (cols * act.inputs()[0].axes.halves(), cols * act.outputs()[0].axes.halves());
+        let (mut arguments, mut wanted) = (Bindings::default(), Vec::new());
+        // The options call a tensor `shown`.
+        let mut pass = |shown: &str, name: &str, binding: Option<Binding<()>>| {
+            let Some(binding) = binding else { return };
+            let learns = !self.choices.frozen.iter().any(|frozen| frozen == shown);
+            if let Some(tensor) = binding.tensors().next().filter(|tensor| learns && tensor.dtype.is_float()) {
+                let is_weight = tensor.shape.len() == 3;
+                let dtype = if is_weight && self.choices.main_grad { DType::F32 } else { tensor.dtype };
+                wanted.push(Wanted { name: name.to_owned(), dtype, transposed: is_weight && self.is_n_major() });
+            }
+            arguments = std::mem::take(&mut arguments).with(name, binding);
+        };
+        pass("x", if is_moe { "tokens" } else { "x" }, Some(Tensor::new((), self.dtype, &[rows, HIDDEN]).into()));
+        pass("w1", "w1", Some(self.weights(types.weights, n, HIDDEN)));
+        pass("w2", "w2", Some(self.weights(types.weights, HIDDEN, ffn)));
+        if is_moe {
+            pass("", "topk_ids", Some(Tensor::new((), types.ids, &[rows, 1]).into()));
+            pass("prob", "topk_weights", self.optional("prob", types.prob, &[rows, 1]));
+        } else {
+            pass("", "offs", Some(Tensor::new((), DType::I64, &[1]).into()));
+            pass("prob", "prob", self.optional("prob", types.prob, &[rows]));
+        }
+        pass("bias1", "bias1", self.optional("bias1", types.parameters, &[1, n]));
+        pass("bias2", "bias2", self.optional("bias2", types.parameters, &[1, HIDDEN]));
+        let own =
+            act.inputs().iter().enumerate().skip(1).filter(|&(index, _)| Some(index) != act.formula().routing_weight());
+        own.for_each(|(_, input)| {
+            pass(&input.name, &format!("act.{}", input.name), self.input(input, types.parameters, rows, cols))
         });
-        Ok(both.filter(|quantizer| !quantizer.measures || quantizer.format.is_measured()).collect())
+        (arguments, wanted)
     }
 
-    /// The format in which fc1 hands its first output to fc2: the activation's own, or else the precision's. NVFP4's
-    /// tensor scale is not known until fc1 has ended, so there fc2 quantises it.
-    fn hidden_format(&self) -> Option<Format> {
-        let usual = self.options.precision.map(Precision::activations).filter(|format| !format.has_tensor_scale());
-        self.activation.outputs()[0].format.or(usual)
+    fn is_n_major(&self) -> bool {
+        self.shared.weights == Some(Contiguous::N)
     }
 
-    fn fc1(&self, epilogue: &Epilogue, inputs: &Inputs) -> Result<Call<()>> {
-        let (call, outputs) = (self.gemm(epilogue, Kernel::Fc1, inputs)?, epilogue.outputs());
-        let call = match self.hidden_format() {
-            Some(format) => call.quantized_output(&outputs[0].name, format),
-            None => call.output(&outputs[0].name, Some(self.dtype)),
+    fn weights(&self, dtype: DType, n: usize, k: usize) -> Binding<()> {
+        let w = if self.is_n_major() {
+            Tensor::new((), dtype, &[1, k, n]).transposed()
+        } else {
+            Tensor::new((), dtype, &[1, n, k])
         };
-        Ok(outputs[1..].iter().fold(call, |call, output| call.output(&output.name, None)))
+        // Under a precision, a list is stacked before it is quantised.
+        if self.choices.listed && self.options.precision.is_none() { Binding::Matrices(w, vec![0]) } else { w.into() }
     }
 
-    fn dact(
+    fn named_type(&self, name: &str) -> Option<DType> {
+        self.choices.types.iter().rfind(|(other, _)| other == name).map(|&(_, dtype)| dtype)
+    }
+
+    /// A tensor of type `usual`, unless the options name another or leave it out.
+    fn optional(&self, name: &str, usual: DType, shape: &[usize]) -> Option<Binding<()>> {
+        let is_passed = !self.shared.without.iter().any(|absent| absent == name);
+        is_passed.then(|| Tensor::new((), self.named_type(name).unwrap_or(usual), shape).into())
+    }
+
+    fn input(
         &self,
-        expert: &Epilogue,
-        backward: &Backward,
-        inputs: &Inputs,
-        is_seeded: bool,
-    ) -> Result<Option<Call<()>>> {
-        let mut inputs = inputs.clone();
-        let product = Given::Tensor { dtype: self.dtype, learns: self.learns("x") || self.learns("w1") };
-        inputs.insert(expert.inputs()[0].name.clone(), product);
-        for (seed, output) in backward.seeds.iter().zip(expert.outputs()).skip(1).filter(|_| is_seeded) {
-            let gradient = Given::Tensor { dtype: output.dtype_for(self.dtype), learns: false };
-            inputs.extend(seed.clone().map(|seed| (seed, gradient)));
-        }
-        let rebuilt = self.learns("w2").then_some(self.dtype);
-        let call = self.gemm(&backward.epilogue, Kernel::Dact, &inputs)?;
-        Ok(asking(call, gradients(expert, &inputs).chain([rebuilt])))
-    }
-
-    fn bias2_pass(&self, fc2: &Epilogue, inputs: &Inputs) -> Option<Call<()>> {
-        let call = Call::apply(&fc2.backward().epilogue, self.operand(&[ROWS, self.cols()]), Some(offsets()));
-        asking(self.finish(call, Kernel::Dact, inputs), gradients(fc2, inputs))
-    }
-
-    fn wgrad(&self, kernel: Kernel) -> Call<()> {
-        let call = Call::wgrad(self.operand(&[ROWS, K]), self.operand(&[ROWS, K]), offsets());
-        let call = self.finish(call, kernel, &Inputs::new());
-        if !self.choices.main_grad {
-            return call;
-        }
-        self.placed(call.input("onto", Tensor::new((), DType::F32, &[1, K, K])).output("dw", Some(DType::F32)))
-    }
-
-    /// Says where the one group's matrix lies, if the weights are listed.
-    fn placed(&self, mut call: Call<()>) -> Call<()> {
-        call.places = self.choices.listed.then(|| vec![DevicePtr(0)]);
-        call
-    }
-
-    fn gemm(&self, epilogue: &Epilogue, kernel: Kernel, inputs: &Inputs) -> Result<Call<()>> {
-        let n = self.cols() * epilogue.inputs()[0].axes.halves();
-        let x = match self.hidden_format().filter(|_| kernel == Kernel::Fc2) {
-            Some(format) => Operand::Quantized(Quantized::layout("x", format, &[ROWS, K])?),
-            None => Operand::Plain(self.operand(&[ROWS, K])),
-        };
-        // The backward reads the same weights the other way round, or else a quantised copy of its own.
-        let is_transposed = (self.shared.weights == Some(Contiguous::N)) != matches!(kernel, Kernel::Dact | Kernel::Dx);
-        let call = |w: Operand<()>| Call::quantized_linear(epilogue, x, w, offsets());
-        let call = match self.options.precision {
-            Some(precision) => call(Quantized::layout("w", precision.weights(), &[1, n, K])?.into()),
-            None if is_transposed => self.placed(call(self.operand(&[1, K, n]).transposed().into())),
-            None => self.placed(call(self.operand(&[1, n, K]).into())),
-        };
-        Ok(self.finish(call, kernel, inputs))
-    }
-
-    /// Sets the options, and passes those of the `inputs` that the call's epilogue has.
-    fn finish(&self, call: Call<()>, kernel: Kernel, inputs: &Inputs) -> Call<()> {
-        let epilogue = call.epilogue.clone();
-        let call = call.with_options(Options { kernel: Some(kernel), ..self.options.clone() });
-        epilogue.inputs()[1..].iter().fold(call, |call, Input { name, axes, .. }| match inputs.get(name) {
-            None => call,
-            Some(Given::Number) => call.number(name, 0.0),
-            Some(&Given::Tensor { dtype, .. }) => {
-                call.input(name, Tensor::new((), dtype, &axes.shape(1, ROWS, self.cols())))
-            }
-        })
-    }
-
-    fn operand(&self, shape: &[usize]) -> Tensor<()> {
-        Tensor::new((), self.dtype, shape)
-    }
-
-    fn cols(&self) -> usize {
-        job::any_width(self.shared.pairs)
+        Input { name, axes, default, .. }: &Input,
+        usual: DType,
+        rows: usize,
+        cols: usize,
+    ) -> Option<Binding<()>> {
+        let tensor =
+            self.optional(name, if axes.is_element() { self.dtype } else { usual }, &axes.shape(1, rows, cols))?;
+        let is_setting = *axes == Axes::default() && default.is_some() && self.named_type(name).is_none();
+        Some(if is_setting || self.shared.set.iter().any(|(other, _)| other == name) { 1.0.into() } else { tensor })
     }
 }
 
-/// Sizes do not reach a kernel's text.
-const ROWS: usize = 64;
-const K: usize = 64;
-
-fn offsets() -> Tensor<()> {
-    Tensor::new((), DType::I32, &[1])
-}
-
-/// For each input of `forward`, the type of its gradient if that is wanted.
-fn gradients(forward: &Epilogue, inputs: &Inputs) -> impl Iterator<Item = Option<DType>> {
-    forward.inputs().iter().map(|input| inputs.get(&input.name)?.gradient())
-}
-
-/// The call with those outputs that have a type in `dtypes`, unless there are none.
-fn asking(call: Call<()>, dtypes: impl Iterator<Item = Option<DType>>) -> Option<Call<()>> {
-    let epilogue = call.epilogue.clone();
-    let mut wanted = epilogue.outputs().iter().zip(dtypes).filter(|(_, dtype)| dtype.is_some()).peekable();
-    wanted.peek()?;
-    Some(wanted.fold(call, |call, (output, dtype)| call.output(&output.name, dtype)))
-}
+/// Sizes do not reach a kernel's text, but for whether a batch is small.
+const MANY_ROWS: usize = KernelKey::SMALL_BATCH_ROWS + 1;
+const HIDDEN: usize = 128;

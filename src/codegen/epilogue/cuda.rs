@@ -50,7 +50,7 @@ impl Dialect for Cuda {
             Op::Log1p => "log_of_one_plus",
             Op::Sin => "sine",
             Op::Cos => "cosine",
-            Op::Floor | Op::Exp | Op::Expm1 | Op::Log | Op::Sqrt | Op::Rsqrt | Op::Tanh | Op::Erf | Op::Fma => {
+            Op::Floor | Op::Exp | Op::Expm1 | Op::Log | Op::Sqrt | Op::Rsqrt | Op::Tanh | Op::Erf => {
                 &format!("{}f", op.spelling())
             }
             _ => op.spelling(),

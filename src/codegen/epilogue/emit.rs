@@ -9,7 +9,7 @@ use super::hoist::cost;
 use super::{Onto, ReducedOutput};
 use crate::codegen::{Form, Plan};
 use crate::ir::listing::{Dialect, Names, Text, list};
-use crate::ir::{Along, Graph, Level, Node, Op, Reduction, Value};
+use crate::ir::{Along, Formula, Graph, Level, Node, Value};
 
 /// A hoisted loop of more instructions than this is not unrolled: the warp that runs it may have few registers.
 const UNROLL_LIMIT: u32 = 16;
@@ -26,13 +26,19 @@ struct Writer<'a> {
     in_loop: HashMap<Value, Text>,
 }
 
+pub fn stems(formula: &Formula, names: &mut Names) -> [Vec<String>; 2] {
+    let inputs = formula.inputs.iter().map(|input| names.fresh(&identifier(&input.name))).collect();
+    [inputs, formula.outputs.iter().map(|output| names.fresh(&identifier(&output.name))).collect()]
+}
+
 pub fn holes(plan: &Plan) -> serde_json::Value {
     let (formula, hoisted, mut names) = (&plan.epilogue.formula, &plan.epilogue.hoisted, Names::default());
+    let [inputs, outputs] = stems(formula, &mut names);
     let mut writer = Writer {
         plan,
         graph: &formula.graph,
-        inputs: formula.inputs.iter().map(|input| names.fresh(&identifier(&input.name))).collect(),
-        outputs: formula.outputs.iter().map(|output| names.fresh(&identifier(&output.name))).collect(),
+        inputs,
+        outputs,
         cuda: Cuda::default(),
         in_hoist: HashMap::new(),
         in_loop: HashMap::new(),
@@ -70,8 +76,6 @@ pub fn holes(plan: &Plan) -> serde_json::Value {
         "quantized_stores": quantized_stores.collect::<Vec<_>>(),
         "cooperating_wgs": plan.epilogue.quantized.cooperating_wgs,
         "quant_buffer_bytes": plan.epilogue.quantized.buffer_bytes,
-        "broadcasts": plan.epilogue.broadcasts.iter().map(|&index| &inputs[index]).collect::<Vec<_>>(),
-        "reductions": plan.epilogue.reductions.iter().map(|reduced| &outputs[reduced.output]).collect::<Vec<_>>(),
         "hoists": !hoisted.is_empty(),
         "by_tile": by_tile,
         "by_col": by_col,
@@ -153,32 +157,28 @@ impl Writer<'_> {
                 self.in_loop.insert(value, Text::atom(format!("{}_in[{half}][i]", self.inputs[index])));
             }
         }
-        // Each statement is `before`, some values with commas between them, and `after`.
+        // Each statement is `before`, a value, and `after`.
         let (mut statements, mut partials) = (Vec::new(), Vec::new());
         for ((index, output), stem) in formula.outputs.iter().enumerate().zip(&self.outputs) {
             let reduced = self.plan.epilogue.reductions.iter().find(|reduced| reduced.output == index);
             for (half, &value) in output.values.iter().enumerate() {
                 let Some(reduced) = reduced else {
-                    statements.push((format!("{stem}_out[{half}][i] = "), vec![value], ";"));
+                    statements.push((format!("{stem}_out[{half}][i] = "), value, ";"));
                     continue;
                 };
                 let name = if output.values.len() == 2 { names.fresh(&format!("{stem}_{half}")) } else { stem.clone() };
-                // A sum takes a product's factors, for one fused multiply-add.
-                let fuses = reduced.reduction == Reduction::Sum && graph.axes(value).is_element();
-                let factors = graph.applied::<2>(Op::Mul, value).filter(|_| fuses).map_or(vec![value], Vec::from);
-                statements.push((format!("{name}_partial.add(coord, i, "), factors, ");"));
+                statements.push((format!("{name}_partial.add(coord, i, "), value, ");"));
                 let kind = partial_type(reduced, output.values.len(), half);
                 partials.push(
                     json!({ "name": name, "output": stem, "kind": kind, "over_rows": reduced.onto != Onto::Row }),
                 );
             }
         }
-        let roots: Vec<_> = statements.iter().flat_map(|(_, values, _)| values.iter().copied()).collect();
+        let roots: Vec<_> = statements.iter().map(|&(_, value, _)| value).collect();
         let listed = list(graph, &roots, &mut self.in_loop, &mut self.cuda);
-        let statements = statements.iter().map(|(before, values, after)| {
-            let values: Vec<_> = values.iter().map(|value| number(&self.in_loop[value]).code).collect();
-            format!("{before}{}{after}", values.join(", "))
-        });
+        let statements = statements
+            .iter()
+            .map(|(before, value, after)| format!("{before}{}{after}", number(&self.in_loop[value]).code));
         (listed.iter().map(|line| declaration(&line.name, &line.text)).chain(statements).collect(), partials)
     }
 }

@@ -12,6 +12,7 @@ use hoist::Hoisted;
 pub use quantized_store::{QuantizedStores, fused_format};
 
 use super::{FRAGMENT_ROWS, KIB, KernelKey, SUBTILE, WG_COLS};
+use crate::ir::listing::Names;
 use crate::ir::{Across, Along, Formula, Reduction};
 
 /// The height of a light epilogue's tile. Taller tiles are no faster.
@@ -82,6 +83,11 @@ impl EpiloguePlan {
     /// The epilogue's name, as CUDA can spell it.
     pub fn identifier(&self) -> String {
         cuda::identifier(&self.formula.name)
+    }
+
+    /// What CUDA calls each input and each output. No two are the same.
+    pub fn stems(&self) -> [Vec<String>; 2] {
+        emit::stems(&self.formula, &mut Names::default())
     }
 
     /// 2 if the product's columns are pairs, and otherwise 1.

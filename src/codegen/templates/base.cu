@@ -47,6 +47,12 @@ DEVICE void griddep_wait() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+// Lets the next kernel start, once every block has called this or ended.
+DEVICE void griddep_launch() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
 
 DEVICE u32 ld_shared(u32 from) {
   u32 word;

@@ -27,6 +27,10 @@ DEVICE u32 own_wg_index() { return threadIdx.x / 128 % WG_TILES; }
 {{> operands}}
 
 {{/if}}
+{{#if (eq small_batch true)}}
+{{> prefetch}}
+
+{{/if}}
 {{> tile_scheduler}}
 
 {{> timeline}}

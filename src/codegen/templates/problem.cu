@@ -4,16 +4,7 @@
 struct Fault { u32 raised, group; i32 start, end; u32 rows; };
 
 struct Problem {
-  const i32* ends;  // each group's end row; null if all rows are one group
-  u32* counter;     // of claimed tiles: 0 at the start, and left at 0
-  Fault* fault;
-  u32 groups, rows, cols;
-  u32 k;          // K, or for a weight gradient the rows of one group's matrix
-  u32 col_tiles;  // tiles across the columns, each as wide as a whole cluster's
-  u32 col_sets;   // sets of columns, each of which one warp holds
-  u32 band;       // row tiles in a band
-  u32 cluster;    // blocks that share a tile's rows: 1 or 2
-  u32 group_indices[MAX_INDEXED_GROUPS + 1];
+{{fields.Problem}}
 
   // The index of the group's matrix along the group axis of its tensor map.
   DEVICE u32 group_index(u32 group) const { return MAX_INDEXED_GROUPS ? group_indices[group] : group; }

@@ -41,7 +41,6 @@ fn table<'g>(op: Op, g: Term<'g>, y: Term<'g>, [a, b, c]: [Term<'g>; 3]) -> Vec<
         Tanh      => all(&[g * (n(1.0) - y * y)]),
         Erf       => all(&[g * n(FRAC_2_SQRT_PI) * (-(a * a)).then(Exp)]),
         Sigmoid   => all(&[g * y * (n(1.0) - y)]),
-        Fma       => all(&[g * b, g * a, g]),
         Surrogate => vec![None, Some(g)],
         // Each branch gets all of it, under a guard: see `terms`.
         Where     => vec![None, Some(g), Some(g)],

@@ -8,12 +8,7 @@ constexpr u32 ATOM = {{atom}}, ATOM_BYTES = ATOM * BLOCK_K * 2;
 
 // A TMA box has a fixed size. So a K-major B has a map for each height, and A may have one for half a warpgroup tile.
 struct Operands {
-  TensorMap a[A_MN_MAJOR ? 1 : EPI_TILES], b[B_MN_MAJOR ? 1 : MAX_ROWS / HEIGHT_STEP];
-{{#if (eq gathers true)}}
-  Gathered gathered;
-{{else if (eq quantized true)}}
-  Quantized quantized[2];
-{{/if}}
+{{fields.Operands}}
 };
 
 // Copies to the same place in each of a cluster's `blocks`. A multicast is only for clusters of two or more.

@@ -64,10 +64,10 @@ DEVICE void store_box(u32 from, const TensorMap& map, Coordinates at) {
   asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2,%3,%4,%5,%6}], [%0];"
                ::"r"(from), "l"(&map), "r"(at.a), "r"(at.b), "r"(at.c), "r"(at.d), "r"(at.e) : "memory");
 }
+DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 // Waits until the committed stores have left shared memory.
 DEVICE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
-DEVICE void griddep_launch() { asm volatile("griddepcontrol.launch_dependents;"); }
 DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEVICE void stmatrix_trans(u32 to, const u32 (&words)[4]) {

@@ -67,7 +67,7 @@ DEVICE void consume(const Arguments& arguments, const Operands& operands, const 
     timer.mark(arguments, BEGAN);
     mainloop.mma(acc);
     timer.mark(arguments, MULTIPLIED);
-    run_epilogue(arguments, p, trimmed(p, tile), pipeline, warp, [&](Fragment& to, u32 index) { mainloop.fragment(acc, to, index); });
+    run_epilogue(arguments, p, trimmed(p, tile), pipeline, warp, mainloop.fragments(acc));
     mainloop.finish();
     timer.mark(arguments, FINISHED);
   }
@@ -98,7 +98,20 @@ void {{entry}}(const __grid_constant__ Arguments arguments, const __grid_constan
   if (warp == 1 && lane_id() < 2) SHARED.epilogue_barriers[lane_id()].init();
   fence_barrier_init();
   cluster_arrive();
+{{#if (eq small_batch true)}}
+  if (warp == 2) prefetch_weights(operands.prefetch, p);
+  if (warp == 3 && elect_one()) {
+    if (!DEQUANTIZES_A) prefetch_map(operands.a[0]);
+    if (!DEQUANTIZES_B && !GATHERS_B) prefetch_map(operands.b[0]);
+{{#each aux_tensors}}
+    prefetch_map(arguments.{{name}}_map);
+{{/each}}
+  }
   griddep_wait();
+  griddep_launch();
+{{else}}
+  griddep_wait();
+{{/if}}
   TileTimer::start(arguments);
   const bool schedules = warp == 9 && rank == 0;
   if (!schedules) cluster_wait();  // the scheduler counts its tiles first

@@ -11,10 +11,7 @@ constexpr u32 STAGE_BYTES = {{stage_bytes}};
 static_assert(STAGE_BYTES == WG_TILES * A_BYTES + lines_of(MAX_ROWS) * 128 + SCALE_BYTES);
 
 struct Operands {
-  TensorMap a, b;
-{{#if (eq quantized true)}}
-  Quantized quantized[2];
-{{/if}}
+{{fields.Operands}}
 };
 
 DEVICE u32 own_line() { return threadIdx.x / 8; }

@@ -2,9 +2,7 @@
 
 // A tensor whose innermost axis is contiguous. Strides count bytes.
 struct TensorMap {
-  char* data;
-  u64 line, plane, group;
-  u32 width, size;  // elements in a line, and bytes in an element
+{{fields.TensorMap}}
 
   // Of the 16 bytes that start with a line's element `at`, how many exist.
   DEVICE u32 bytes_from(u32 at) const { return min(min(width - at, 8) * size, 16); }

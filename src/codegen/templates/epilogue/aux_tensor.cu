@@ -3,7 +3,9 @@
 constexpr u32 BOX_BYTES = FRAGMENT_ROWS * 128;  // a *box* is what one copy moves: 16 swizzled rows of 128 bytes
 
 // All the memory of an output, for clearing the rows that belong to no group.
-struct OutputMemory { char* data; u64 pitch; };
+struct OutputMemory {
+{{fields.OutputMemory}}
+};
 
 DEVICE void clear_rows(const OutputMemory& memory, u32 from, u32 to, u64 thread, u64 threads) {
 #pragma unroll 1
@@ -76,8 +78,7 @@ struct AuxTensor {
       for (int i = 0; i < 8; ++i) st_shared(buffer + element(coord, i, 0), pack<T>(values[0][i], values[1][i]));
     } else {
 #pragma unroll
-      for (u32 half = 0; half < HALVES; ++half)
-        store_transposed<T>(coord, buffer, values[half], [&](u32 row, u32 col) { return offset(row, col, half); });
+      for (u32 half = 0; half < HALVES; ++half) store_transposed<T, AuxTensor>(coord, buffer, half, values[half]);
     }
   }
 };

@@ -1,25 +1,7 @@
 // ---- The epilogue: {{name}} ----
 
 struct Arguments {
-{{#each aux_tensors}}
-  TensorMap {{name}}_map;
-{{/each}}
-{{#each aux_tensors}}
-{{#if (eq is_output true)}}
-  OutputMemory {{name}}_memory;
-{{/if}}
-{{/each}}
-{{#each quantized_stores}}
-  Destination {{name}}_destination;
-{{/each}}
-{{#each broadcasts}}
-  Broadcast {{this}}_broadcast;
-{{/each}}
-{{#each reductions}}
-  float* {{this}}_reduction;
-{{/each}}
-  Tile* trace;  // the order of the tiles, and their times: both null unless the kernel is traced
-  struct Log* log;
+{{fields.Arguments}}
 };
 
 {{#each aux_tensors}}

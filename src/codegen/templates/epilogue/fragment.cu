@@ -24,7 +24,9 @@ struct ThreadCoord {
 };
 
 // An input that is broadcast along rows or columns, and is read straight from global memory. Without `data` it is `number`.
-struct Broadcast { const void* data; u64 along, across; float number; };
+struct Broadcast {
+{{fields.Broadcast}}
+};
 
 template <class T> DEVICE float load(const Broadcast& input, u32 along, u32 across) {
   const T* at = static_cast<const T*>(input.data) + (mul_wide(along, input.along) + mul_wide(across, input.across));

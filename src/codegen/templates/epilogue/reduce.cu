@@ -8,7 +8,6 @@ constexpr bool SLOTS = {{slots}};  // each partial result has a slot of its own;
 struct Sum {
   static DEVICE float identity() { return 0.0f; }
   static DEVICE float combine(float a, float b) { return a + b; }
-  static DEVICE float combine(float result, float a, float b) { return fmaf(a, b, result); }
   static DEVICE void combine_atomically(float* result, float value) { atomicAdd(result, value); }
 };
 
@@ -57,16 +56,16 @@ struct Partials {
     for (int at = 0; at < COUNT; ++at) values[at] = Op::identity();
   }
   // Invalid elements are left out by a select: multiplying them by 0 would let NaN through.
-  template <class... Factors> DEVICE void accumulate(int at, bool is_valid, Factors... factors) {
-    values[at] = where(is_valid, Op::combine(values[at], factors...), values[at]);
+  DEVICE void accumulate(int at, bool is_valid, float value) {
+    values[at] = where(is_valid, Op::combine(values[at], value), values[at]);
   }
 };
 
 // Onto `[row]`, flushed after each fragment. Its slots are [col set][row].
 template <class Op>
 struct RowReduction : Partials<Op, 4> {
-  template <class... Factors> DEVICE void add(const ThreadCoord& coord, int i, Factors... factors) {
-    this->accumulate(i / 4 * 2 + i % 2, coord.has_col(i), factors...);
+  DEVICE void add(const ThreadCoord& coord, int i, float value) {
+    this->accumulate(i / 4 * 2 + i % 2, coord.has_col(i), value);
   }
   DEVICE void flush(const ThreadCoord& coord, float* to) {
     const float* values = this->values;
@@ -81,8 +80,8 @@ struct RowReduction : Partials<Op, 4> {
 // Onto one half of `[group, col]` or `[col]`, flushed after each subtile. Its slots are [row slot][position].
 template <class Op, bool BY_GROUP, u32 HALVES, u32 HALF>
 struct ColReduction : Partials<Op, 2 * EPI_TILES> {
-  template <class... Factors> DEVICE void add(const ThreadCoord& coord, int i, Factors... factors) {
-    this->accumulate(2 * coord.epi_tile + i / 2 % 2, coord.has_row(i), factors...);
+  DEVICE void add(const ThreadCoord& coord, int i, float value) {
+    this->accumulate(2 * coord.epi_tile + i / 2 % 2, coord.has_row(i), value);
   }
   DEVICE void flush(const ThreadCoord& coord, float* to) {
     const float* values = this->values;
@@ -99,8 +98,8 @@ struct ColReduction : Partials<Op, 2 * EPI_TILES> {
 // Onto `[group]` or a single number, flushed after each subtile. Its slots are [row slot][col set].
 template <class Op, bool BY_GROUP>
 struct ScalarReduction : Partials<Op, 1> {
-  template <class... Factors> DEVICE void add(const ThreadCoord& coord, int i, Factors... factors) {
-    this->accumulate(0, coord.has_row(i) && coord.has_col(i), factors...);
+  DEVICE void add(const ThreadCoord& coord, int i, float value) {
+    this->accumulate(0, coord.has_row(i) && coord.has_col(i), value);
   }
   DEVICE void flush(const ThreadCoord& coord, float* to) {
     float result = this->values[0];

@@ -12,12 +12,7 @@ using F = {{format}};
 
 // The tensor is `[matrix][line][k]`, and the result is contiguous. Strides count bytes.
 struct Pass {
-  const u8* packed;
-  u64 matrix_stride, line_stride, k_stride;
-  Scales scales;
-  void* result;
-  u32 matrices, lines, length;
-  Type type;
+{{fields.Pass}}
 };
 
 DEVICE float scale_at(const Scales& scales, u32 index) {

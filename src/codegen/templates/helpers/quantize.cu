@@ -23,15 +23,7 @@ constexpr bool GROUPED = {{grouped}};    // K is rows in groups, and every 128 r
 constexpr u32 SIDE = 128;
 
 struct Pass {
-  const Source* data;
-  u64 matrix_stride, outer_stride, inner_stride;
-  const i64* index;  // null unless the outer axis is gathered rows
-  const i32* ends;   // null unless it is rows in groups. Rows past the last group read as zeros.
-  u32* amaxes;       // as bits; null if the scale is given
-  u32 groups, lines, length, line_tiles, k_tiles;
-  u32 width;  // bytes to write of each line
-  u32 loads_whole, stores_whole;  // runs are aligned
-  Destination to;
+{{fields.Pass}}
 
   // Clamped, so that bad offsets stay in bounds.
   DEVICE u32 start_of(u32 group) const { return group ? min(u32(__ldg(ends + group - 1)), GROUPED ? length : lines) : 0; }

@@ -8,17 +8,16 @@
 
 // A tensor as [batch][line][half][col], where the columns come in blocks. Strides count elements.
 struct Layout {
-  void* data;
-  u64 batch_stride, line_stride, half_stride, block_stride, col_stride;
-  u32 block;
-  Type type;
+{{fields.Layout}}
 
   DEVICE u64 at(u32 batch, u32 line, u32 half, u32 col) const {
     return batch * batch_stride + line * line_stride + half * half_stride + col / block * block_stride + col % block * col_stride;
   }
 };
 
-struct Copy { Layout from, to; u32 batches, lines, halves, cols, by_line; };
+struct Copy {
+{{fields.Copy}}
+};
 
 // A warp copies this many neighbours: along the lines if `by_line`, and otherwise along the columns.
 constexpr u32 PER_WARP = {{per_warp}};

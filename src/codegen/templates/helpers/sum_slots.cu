@@ -17,18 +17,11 @@ enum Kind : u32 {
 };
 
 struct Reduction {
-  const float* slots;
-  void* results;
-  u64 slot_stride, result_stride;  // in `slots`
-  u32 first_block, width, count, is_amax;
-  Kind kind;
-  Type type;
+{{fields.Reduction}}
 };
 
 struct Reductions {
-  const i32* ends;
-  u32 groups, rows;
-  Reduction each[MAX_REDUCTIONS];
+{{fields.Reductions}}
 
   // Clamped, so that bad offsets stay in bounds.
   DEVICE u32 start_of(u32 group) const { return !group ? 0 : ends ? min(u32(ends[group - 1]), rows) : rows; }
@@ -42,6 +35,7 @@ extern "C" __global__ __launch_bounds__(32 * WARPS) void grouptile_sum_slots(con
   const u32 group = block / across, at = block % across * 32 + lane_id();
 
   griddep_wait();
+  griddep_launch();
   u32 first = 0, count = at < reduction.width ? reduction.count : 0;
   bool is_zero = false;
   if (reduction.kind == BY_GROUP && at < reduction.width) {
@@ -69,5 +63,5 @@ extern "C" __global__ __launch_bounds__(32 * WARPS) void grouptile_sum_slots(con
   if (warp > 0 || at >= reduction.width) return;
 #pragma unroll
   for (u32 other = 1; other < WARPS; ++other) result = combine(result, of_warps[other][lane_id()]);
-  write(reduction.results, reduction.type, u64(group) * reduction.width + at, is_zero ? 0.0f : result);
+  write(reduction.results, reduction.type, reduction.index ? reduction.index[at] : u64(group) * reduction.width + at, is_zero ? 0.0f : result);
 }

@@ -6,9 +6,7 @@ using Run = float[8];
 
 // A whole tensor's scale, if the caller gives one. One that is too small, infinite or NaN reads as NaN.
 struct GivenScale {
-  const float* data;
-  float number;
-  u32 stride;
+{{fields.GivenScale}}
 
   template <class F> DEVICE float at(u32 matrix) const {
     const float scale = data ? __ldg(data + matrix * stride) : number;
@@ -104,8 +102,5 @@ struct Encoded {
 
 // Where a quantised tensor goes. Strides count bytes.
 struct Destination {
-  char* packed;
-  u64 matrix, pitch;
-  Scales scales;
-  GivenScale given;
+{{fields.Destination}}
 };

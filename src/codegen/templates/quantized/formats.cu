@@ -18,9 +18,7 @@ struct Unquantized { static constexpr bool HAS_TENSOR_SCALE = false; };
 
 // Where the scales of a tensor `[matrix][line][k]` lie. Strides count scales, and 2^shift lines share one.
 struct Scales {
-  void* data;
-  float* of_tensor;
-  u32 matrix, line, block, shift, tensor_stride;
+{{fields.Scales}}
 
   DEVICE u32 at(u32 m, u32 l, u32 b) const { return m * matrix + (l >> shift) * line + b * block; }
 };

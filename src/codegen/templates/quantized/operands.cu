@@ -7,8 +7,12 @@ using FormatA = {{format_a}};
 using FormatB = {{format_b}};
 
 // Lines start at multiples of 16 bytes, and strides count in those.
-struct PackedValues { const uint4* data; u32 matrix, line; };
-struct Quantized { PackedValues packed; Scales scales; };
+struct PackedValues {
+{{fields.PackedValues}}
+};
+struct Quantized {
+{{fields.Quantized}}
+};
 
 DEVICE u32 first_matrix(const Tile& tile, u32 start) { return WGRAD ? start / 128 + tile.group : tile.group; }
 

@@ -70,17 +70,19 @@ struct Mainloop : MainloopBase {
     sync_consumers();
   }
 
-  DEVICE void fragment(const Accumulators&, Fragment& to, u32 index) const {
-    const u32 from = fragment_address(index), lane = lane_id();
-    // The fragments before this one have been used, so a stage that holds only those can go.
-    if (index && index % PER_STAGE == 0) __syncwarp(), release(p, first_held() + index / PER_STAGE - 1);
+  DEVICE auto fragments(const Accumulators&) const {
+    return [this](Fragment& to, u32 index) {
+      const u32 from = fragment_address(index), lane = lane_id();
+      // The fragments before this one have been used, so a stage that holds only those can go.
+      if (index && index % PER_STAGE == 0) __syncwarp(), release(p, first_held() + index / PER_STAGE - 1);
 #pragma unroll
-    for (u32 i = 0; i < 4; ++i) {
-      float four[4];
-      ld_shared_v4(from + chunk(block_warp / 4 * 8 + i / 2 * 4 + block_warp % 4, lane % 4 * 2 + i % 2, lane / 4), four);
+      for (u32 i = 0; i < 4; ++i) {
+        float four[4];
+        ld_shared_v4(from + chunk(block_warp / 4 * 8 + i / 2 * 4 + block_warp % 4, lane % 4 * 2 + i % 2, lane / 4), four);
 #pragma unroll
-      for (u32 at = 0; at < 4; ++at) to[i / 2][2 * at + i % 2] = four[at];
-    }
+        for (u32 at = 0; at < 4; ++at) to[i / 2][2 * at + i % 2] = four[at];
+      }
+    };
   }
 
   DEVICE void finish() const {

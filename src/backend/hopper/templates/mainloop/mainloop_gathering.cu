@@ -1,6 +1,8 @@
 constexpr u32 GATHER_THREADS = GATHERS_B ? 96 : 128;  // with B, the extra warpgroup's last warp forwards
 
-struct Gathered { const char* data; const i64* index; u32 pitch; };
+struct Gathered {
+{{fields.Gathered}}
+};
 
 struct Policy : DefaultPolicy {
   struct Barriers : ExtraWarpgroupBarriers {

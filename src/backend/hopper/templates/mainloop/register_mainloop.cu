@@ -5,5 +5,7 @@ struct RegisterMainloop : MainloopBase {
   using MainloopBase::MainloopBase;
   using Accumulators = ::Accumulators;
 
-  DEVICE void fragment(const Accumulators& acc, Fragment& to, u32 index) const { pick_fragment(to, acc, index); }
+  static DEVICE auto fragments(const Accumulators& acc) {
+    return [&acc](Fragment& to, u32 index) { pick_fragment(to, acc, index); };
+  }
 };

@@ -13,23 +13,17 @@ struct Mainloop {
   const Problem& p;
   const WorkTileInfo& work;
   u32 pipeline, warp;
-  Loader loader;
 
-  DEVICE Mainloop(const Operands& operands, const Problem& p, const WorkTileInfo& work, u32 warp)
-      : operands(operands), p(p), work(work), pipeline(smem_address(SHARED.pipeline)), warp(warp),
-        loader(operands, p, work, pipeline, 0, uniform(whole_k(operands, p, work))) {}
-
-  DEVICE void load() {
+  template <class Meanwhile> DEVICE void mma(Accumulators& acc, Meanwhile meanwhile) const {
+    Loader loader(operands, p, work, pipeline, 0, uniform(whole_k(operands, p, work)));
 #pragma unroll 1
     for (u32 stage = 0; stage < STAGES - 1; ++stage) loader.load(stage * STAGE_BYTES, MAX_ROWS, 0, 1), loader.end_stage();
-  }
-
-  DEVICE void mma(Accumulators& acc) {
+    meanwhile();
     clear(acc);
     cp_async_wait<STAGES - 2>(), __syncthreads();
 
     StageReader reader(pipeline, warp);
-    mma_whole_k_tiles(acc, reader, uniform(work.tile.rows));
+    mma_whole_k_tiles(acc, loader, reader, uniform(work.tile.rows));
 
     // The rest goes a k-step at a time: a short last k-tile, which is loaded already, or k-tiles with EDGE chunks.
     const u32 whole = whole_k(operands, p, work), k = k_of(p, work);
@@ -44,15 +38,18 @@ struct Mainloop {
     }
   }
 
-  DEVICE void fragment(const Accumulators& acc, Fragment& to, u32 index) const { pick_fragment(to, acc, index); }
+  static DEVICE auto fragments(const Accumulators& acc) {
+    return [&acc](Fragment& to, u32 index) { pick_fragment(to, acc, index); };
+  }
 
  private:
   // Runs while k-tiles have all their k-steps. Operands are read into registers a few blocks ahead, across stages too, so
   // the barrier between two stages comes while there are still MMAs to issue.
-  template <u32 HEIGHT = MAX_ROWS> DEVICE void mma_whole_k_tiles(Accumulators& acc, StageReader& reader, u32 rows) {
+  template <u32 HEIGHT = MAX_ROWS>
+  static DEVICE void mma_whole_k_tiles(Accumulators& acc, Loader& loader, StageReader& reader, u32 rows) {
     // Each height gets a loop without branches.
     if constexpr (HEIGHT > HEIGHT_STEP)
-      if (rows <= HEIGHT - HEIGHT_STEP) return mma_whole_k_tiles<HEIGHT - HEIGHT_STEP>(acc, reader, rows);
+      if (rows <= HEIGHT - HEIGHT_STEP) return mma_whole_k_tiles<HEIGHT - HEIGHT_STEP>(acc, loader, reader, rows);
 
     constexpr u32 BLOCKS = HEIGHT / 16, COUNT = K_STEPS * BLOCKS;
     constexpr u32 AHEAD = BLOCKS < 3 ? BLOCKS : WGRAD ? 3 : 2;  // a row GEMM has no registers for a third
@@ -79,7 +76,7 @@ struct Mainloop {
     }
   }
 
-  DEVICE void mma_k_step(Accumulators& acc, const StageReader& reader, u32 k_step) {
+  static DEVICE void mma_k_step(Accumulators& acc, const StageReader& reader, u32 k_step) {
     OperandA a;
     reader.read_a(k_step, a);
 #pragma unroll

@@ -15,21 +15,25 @@ struct Mainloop {
   const Problem& p;
   const WorkTileInfo& work;
   u32 pipeline, warp;
-  Tile tile;
-  u32 k_tiles;
-  Dequantizers dequantizers;
-  Loader loader;
 
-  DEVICE Mainloop(const Operands& operands, const Problem& p, const WorkTileInfo& work, u32 warp)
-      : operands(operands), p(p), work(work), pipeline(smem_address(SHARED.pipeline)), warp(warp), tile(own_wg_tile(work.tile)),
-        k_tiles(ceil_div(k_of(p, work), BLOCK_K)), dequantizers(operands.quantized, p, tile, work.start, k_tiles, SHARED.queue),
-        loader(operands, p, work, pipeline, 0, p.k) {}
-
-  DEVICE void load() {
+  template <class Meanwhile> DEVICE void mma(Accumulators& acc, Meanwhile meanwhile) const {
+    const Tile tile = own_wg_tile(work.tile);
+    const u32 k_tiles = ceil_div(k_of(p, work), BLOCK_K);
+    const Dequantizers dequantizers(operands.quantized, p, tile, work.start, k_tiles, SHARED.queue);
+    Loader loader(operands, p, work, pipeline, 0, p.k);
+    auto load_k_tile = [&](u32 k_tile, u32 stage) {
+      dequantizers.prefetch(k_tile);
+#pragma unroll
+      for (u32 pass = 0; pass < Loader::passes(MAX_ROWS); ++pass)
+        if (!(pass < Loader::A_PASSES ? DEQUANTIZES_A : DEQUANTIZES_B)) loader.load_pass(EDGE, stage, pass);
+{{#if (eq promotes true)}}
+      if (threadIdx.x < 32)
+        ScaleLoader(operands.quantized, p, work.tile, work.start).load(pipeline + stage + STAGE_BYTES - SCALE_BYTES, k_tile * BLOCK_K / 128);
+{{/if}}
+      loader.end_stage();
+    };
     if (k_tiles) load_k_tile(0, 0);
-  }
-
-  DEVICE void mma(Accumulators& acc) {
+    meanwhile();
     clear(acc);
     StageReader reader(pipeline, warp);
 #pragma unroll 1
@@ -42,23 +46,13 @@ struct Mainloop {
     apply_tensor_scales(acc, operands.quantized, work.tile.group);
   }
 
-  DEVICE void fragment(const Accumulators& acc, Fragment& to, u32 index) const { pick_fragment(to, acc, index); }
-
- private:
-  DEVICE void load_k_tile(u32 k_tile, u32 stage) {
-    dequantizers.prefetch(k_tile);
-#pragma unroll
-    for (u32 pass = 0; pass < Loader::passes(MAX_ROWS); ++pass)
-      if (!(pass < Loader::A_PASSES ? DEQUANTIZES_A : DEQUANTIZES_B)) loader.load_pass(EDGE, stage, pass);
-{{#if (eq promotes true)}}
-    if (threadIdx.x < 32)
-      ScaleLoader(operands.quantized, p, work.tile, work.start).load(pipeline + stage + STAGE_BYTES - SCALE_BYTES, k_tile * BLOCK_K / 128);
-{{/if}}
-    loader.end_stage();
+  static DEVICE auto fragments(const Accumulators& acc) {
+    return [&acc](Fragment& to, u32 index) { pick_fragment(to, acc, index); };
   }
 
+ private:
   // Multiplies the reader's stage, a fragment at a time. With float32 scales, each k-tile's sum is promoted.
-  DEVICE void mma_k_tile(Accumulators& acc, const StageReader& reader, u32 table, u32 rows) {
+  DEVICE void mma_k_tile(Accumulators& acc, const StageReader& reader, u32 table, u32 rows) const {
     OperandA a[K_STEPS];
 #pragma unroll
     for (u32 k_step = 0; k_step < K_STEPS; ++k_step) reader.read_a(k_step, a[k_step]);

@@ -1,0 +1,1 @@
+"""Ties a layer's backward program into autograd."""

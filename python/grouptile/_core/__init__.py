@@ -1,0 +1,1 @@
+"""What the rest of the package knows of PyTorch's tensors and internals."""

@@ -1,0 +1,1 @@
+"""The public functions: they check their arguments, name them, and hand them to a layer."""

@@ -1,0 +1,1 @@
+"""Runs a layer's programs on tensors, directly or through PyTorch's dispatcher."""

@@ -1,0 +1,59 @@
+"""Readies the weights of a low-precision call: the program quantises them itself, unless a kept copy serves."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from .._core.tensors import require_memory, stacked, tensors_of
+from .._epilogue import LINEAR
+from .._quantized import Quantized, Transposed
+from .layer import INFERENCE, Arguments, Layer, Options, Request, layer_for
+from .weight_cache import cached_weight
+
+_QUANTIZED = frozenset({Quantized, Transposed})
+
+
+def with_weights_quantized(layer: Layer, request: Request, arguments: Arguments, in_graph: bool) -> Arguments:
+    """Replaces weights in `arguments`. `in_graph` says that they are an operator's, which a graph may have called."""
+    if layer.options.precision is None and _QUANTIZED.isdisjoint(map(type, arguments.values())):
+        return arguments
+    transposes = request.direction == "backward" or layer.operation in ("dact", "dx")
+    for name in arguments.keys() & {"w", "w1", "w2"}:
+        require_memory(name, arguments[name])
+        arguments[name] = _ready(name, arguments[name], layer.native.weight_format, transposes, in_graph)
+    return arguments
+
+
+def _ready(name: str, w: Any, format: str | None, transposes: bool, in_graph: bool) -> Any:
+    """The pass multiplies `w.mT` if it `transposes`, and the copy is made of what it multiplies."""
+    if type(w) in _QUANTIZED:
+        source = w.mT if isinstance(w, Transposed) else w
+        # FP8 tensor cores need k contiguous, and square blocks can be transposed without changing a value.
+        if transposes == (source is not w) or source.format not in ("fp8_128x128", "fp8_tensor") or source.ndim != 3:
+            return w
+        make = partial(_transpose, source)
+        copy = cached_weight(source.parts, (source.format, True), make, in_graph) or make()
+    elif format is None:
+        return w
+    elif kept := cached_weight(
+        tensors_of(w), (format, transposes), partial(_quantize, name, w, format, transposes), in_graph
+    ):
+        copy = kept
+    else:
+        return stacked(w) if isinstance(w, list) else w
+    return copy.mT if transposes else copy
+
+
+def _transpose(w: Quantized) -> Quantized:
+    parts = (part.mT if part.ndim else part for part in w.parts)
+    return Quantized._of(w.format, [part.clone(memory_format=torch.contiguous_format) for part in parts])
+
+
+def _quantize(name: str, w: Any, format: str, transposes: bool) -> Quantized:
+    whole = stacked(w) if isinstance(w, list) else w
+    layer = layer_for(format, LINEAR, Options())
+    copy: Quantized = layer.run(INFERENCE, {name: whole.mT if transposes else whole}, whole)["values"]
+    return copy

@@ -1,0 +1,5 @@
+"""Modules that own their weights."""
+
+from ._experts import Experts
+
+__all__ = ["Experts"]

@@ -1,0 +1,161 @@
+"""A layer of experts as a module."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from .._epilogue import Bound, Epilogue, Value, bound
+from .._ops.experts import expert_mlp, moe
+from .._runtime.layer import checked_options, layer_for
+from ._learnable import LearnableInputs, learnable_dtype
+
+_SWIGLU = Epilogue.built_in("swiglu")
+
+
+class ActInputs(LearnableInputs, torch.nn.ParameterDict):
+    """The learnable inputs of an `Experts`, by name."""
+
+    __call__ = torch.nn.Module.__call__  # a `ParameterDict` refuses calls
+
+    def _register(self, name: str, parameter: Parameter) -> None:
+        self[name] = parameter
+
+
+class Experts(torch.nn.Module):
+    """`groups` MLPs from `hidden` to `ffn` and back, with the activation `act`.
+
+    `learnable` maps inputs of `act` to their initial values. Each becomes a parameter in `act_inputs`, with one
+    dimension for each of its axes, in float32 unless the weights are float64. Numbers that are bound in `act` stay
+    fixed. The other options are those of `moe`.
+    """
+
+    bias1: Parameter | None
+    bias2: Parameter | None
+
+    def __init__(
+        self,
+        groups: int,
+        hidden: int,
+        ffn: int,
+        act: Epilogue | Bound = _SWIGLU,
+        *,
+        bias: bool = False,
+        learnable: Mapping[str, Value] | None = None,
+        pairs: str = "halves",
+        deterministic: bool | None = None,
+        schedule: str | None = None,
+        precision: str | None = None,
+        main_grad: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        for name, size in {"groups": groups, "hidden": hidden, "ffn": ffn}.items():
+            if not isinstance(size, int):
+                raise TypeError(f"`{name}` is a {type(size).__name__}; expected an int")
+            if size < 1:
+                raise ValueError(f"`{name}` is {size}; expected at least 1")
+        self.act, self._constants = bound(act)
+        layer_for("moe", self.act, checked_options(pairs, deterministic, schedule, precision))  # refuses wrong options
+        for name, value in self._constants.items():
+            if not isinstance(value, numbers.Real):
+                raise TypeError(f"`act` binds `{name}` to a {type(value).__name__}; expected a number, or `learnable`")
+        self.groups, self.hidden, self.ffn = groups, hidden, ffn
+        self.pairs, self.deterministic, self.schedule, self.main_grad = pairs, deterministic, schedule, main_grad
+        self.precision = precision
+
+        def parameter(*shape: int) -> Parameter:
+            return Parameter(torch.empty(shape, device=device, dtype=dtype))
+
+        # `ffn` counts the columns that feed `w2`, which are pairs if the first output of `act` is.
+        cols, odd = divmod(ffn, 2 if "2*col" in self.act._output_axes[0] else 1)
+        if odd:
+            raise ValueError(f"`ffn` is {ffn}; expected an even number, as `{self.act.outputs[0]}` is a pair")
+        extents = {"group": groups, "col": cols, "2*col": 2 * cols}
+        n = extents[self.act._input_axes[self.act.inputs[0]][-1]]
+        self.w1, self.w2 = parameter(groups, n, hidden), parameter(groups, hidden, ffn)
+        self.register_parameter("bias1", parameter(groups, n) if bias else None)
+        self.register_parameter("bias2", parameter(groups, hidden) if bias else None)
+        self.act_inputs = ActInputs()
+        for name, value in (learnable or {}).items():
+            self.act_inputs.add_input(name, self._shape_of(name, value, extents), value, self.w1)
+        self.reset_parameters()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "_initial" in state:  # version 0.1.0 pickled a plain `ParameterDict`, in the weights' type
+            stored, self.act_inputs = self.act_inputs, ActInputs()
+            self.act_inputs._initial = vars(self).pop("_initial")
+            for name, parameter in stored.items():
+                parameter.data = parameter.data.to(learnable_dtype(parameter.dtype))
+                self.act_inputs[name] = parameter
+
+    def _shape_of(self, name: str, value: object, extents: Mapping[str, int]) -> list[int]:
+        if name not in self.act.inputs[1:]:
+            known = ", ".join(f"`{known}`" for known in self.act.inputs[1:]) or "no inputs"
+            raise ValueError(f"`learnable` has `{name}`, but beside the product `{self.act.name}` has {known}")
+        if name in self._constants:
+            raise ValueError(f"`learnable` has `{name}`, which is also bound in `act`; keep one")
+        if "row" in self.act._input_axes[name]:
+            raise ValueError(f"`learnable` has `{name}`, which varies by row, so it cannot be a parameter")
+        if not isinstance(value, Tensor | numbers.Real):
+            raise TypeError(f"`learnable` gives `{name}` a {type(value).__name__}; expected a number or a tensor")
+        shape = [extents[axis] for axis in self.act._input_axes[name]]
+        given = list(value.shape) if isinstance(value, Tensor) else []
+        if len(given) > len(shape) or any(a not in (1, b) for a, b in zip(given[::-1], shape[::-1])):
+            raise ValueError(f"`learnable` gives `{name}` shape {given}; expected one that broadcasts to {shape}")
+        return shape
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draws each expert as `torch.nn.Linear` would, and gives the learnable inputs their initial values."""
+        for weight, bias in ((self.w1, self.bias1), (self.w2, self.bias2)):
+            limit = weight.shape[2] ** -0.5
+            weight.uniform_(-limit, limit)
+            if bias is not None:
+                bias.uniform_(-limit, limit)
+        self.act_inputs.reset_parameters()
+
+    def _arguments(self) -> dict[str, Any]:
+        return {
+            "act": self.act(**self._constants, **(self.act_inputs() if len(self.act_inputs) else {})),
+            "bias1": self.bias1,
+            "bias2": self.bias2,
+            "pairs": self.pairs,
+            "deterministic": self.deterministic,
+            "schedule": self.schedule,
+            "precision": self.precision,
+            "main_grad": self.main_grad,
+        }
+
+    def forward(
+        self,
+        tokens: Tensor,
+        topk_ids: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        *,
+        offs: Tensor | None = None,
+        prob: Tensor | None = None,
+    ) -> Any:
+        """`moe` with this module's parameters. With `offs` in place of the routing, `expert_mlp` on sorted rows."""
+        if topk_ids is not None and topk_weights is not None and offs is None and prob is None:
+            return moe(tokens, self.w1, self.w2, topk_ids, topk_weights, **self._arguments())
+        if topk_ids is None and topk_weights is None and offs is not None:
+            return expert_mlp(tokens, self.w1, self.w2, offs, prob=prob, **self._arguments())
+        raise TypeError("expected either `topk_ids` and `topk_weights`, or `offs` and an optional `prob`")
+
+    def forward_sorted(self, x: Tensor, offs: Tensor, prob: Tensor | None = None) -> Any:
+        """`self(x, offs=offs, prob=prob)`, for rows that are already sorted by expert."""
+        if type(self).forward is not Experts.forward:  # a subclass's `forward` calls this from inside the hooks
+            return Experts.forward(self, x, offs=offs, prob=prob)
+        return self(x, offs=offs, prob=prob)
+
+    def extra_repr(self) -> str:
+        text = f"{self.groups}, {self.hidden}, {self.ffn}, act={self.act.name}, bias={self.bias1 is not None}"
+        return text if self.precision is None else f"{text}, precision={self.precision}"

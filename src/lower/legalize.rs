@@ -1,0 +1,157 @@
+//! Layout legalisation: finds each tensor a layout that the kernel can use, by a copy if need be.
+
+use super::convert::Converter;
+use super::quantized::stack;
+use super::{Step, pointer_array};
+use crate::codegen::Plan;
+use crate::codegen::abi::record;
+use crate::codegen::helpers::{Helper, blocks_for_runs};
+use crate::codegen::layout::{ALIGNMENT, Address, Layout, Workspace};
+use crate::ir::{Across, Axes};
+use crate::{Along, DType, Pairs, Result, Tensor};
+
+pub struct Legalizer<'a> {
+    pub plan: &'a Plan,
+    /// For pointer-array weights: where each matrix lies, and the kernel's table for them.
+    group_offsets: Option<&'a [usize]>,
+    pub group_indices: Vec<usize>,
+    pub workspace: Workspace,
+    /// The steps before and after the kernel.
+    pub before: Vec<Step>,
+    pub after: Vec<Step>,
+}
+
+impl<'a> Legalizer<'a> {
+    pub fn new(plan: &'a Plan, group_offsets: Option<&'a [usize]>) -> Self {
+        let (group_indices, workspace, before, after) = Default::default();
+        Self { plan, group_offsets, group_indices, workspace, before, after }
+    }
+
+    /// For steps before the kernel, or else `after` it.
+    pub fn converter(&mut self, after: bool) -> Converter<'_> {
+        let steps = if after { &mut self.after } else { &mut self.before };
+        Converter { backend: self.plan.key.backend, workspace: &mut self.workspace, steps }
+    }
+
+    fn fits(&self, layout: &Layout, dtype: DType, lines_innermost: bool, is_output: bool) -> bool {
+        // An output's rows are written and cleared 16 bytes at a time, even if there is only one.
+        let has_whole_rows = !is_output || (layout.line.stride * dtype.size()).is_multiple_of(ALIGNMENT);
+        layout.dtype == dtype
+            && layout.has(self.plan.key.pairs)
+            && layout.is_addressable(lines_innermost)
+            && has_whole_rows
+    }
+
+    /// For a tensor that the kernel copies 16 bytes at a time.
+    pub fn mapped(&mut self, layout: Layout, dtype: DType, lines_innermost: bool, is_output: bool) -> Layout {
+        match self.fits(&layout, dtype, lines_innermost, is_output) {
+            true => layout,
+            false => self.repack(layout, dtype, lines_innermost, ALIGNMENT / dtype.size(), is_output),
+        }
+    }
+
+    /// The same for a tensor with a matrix for each group, which may be a pointer array.
+    pub fn grouped(&mut self, layout: Layout, dtype: DType, lines_innermost: bool, is_output: bool) -> Layout {
+        let Some(offsets) = self.group_offsets else { return self.mapped(layout, dtype, lines_innermost, is_output) };
+        if let Some((spanning, indices)) =
+            pointer_array::spanning(layout, offsets).filter(|_| self.plan.key.pointer_array)
+            && self.fits(&spanning, dtype, lines_innermost, is_output)
+        {
+            self.group_indices = indices;
+            return spanning;
+        }
+        let packed =
+            layout.packed(&mut self.workspace, dtype, self.plan.key.pairs, lines_innermost, ALIGNMENT / dtype.size());
+        for (group, &offset) in offsets.iter().enumerate() {
+            let copy = packed.matrix_at(group * packed.batch.stride * dtype.size());
+            self.copy(layout.matrix_at(offset), copy, lines_innermost, is_output);
+        }
+        self.group_indices = (0..offsets.len()).filter(|_| self.plan.key.pointer_array).collect();
+        packed
+    }
+
+    /// The same for packed values. Threads that dequantise them read 16 bytes at a time, so their lines must end in zeros.
+    pub fn packed_values(&mut self, layout: Layout, lines_innermost: bool, is_dequantized: bool) -> Layout {
+        let inner = if lines_innermost { layout.line } else { layout.col };
+        if layout.is_empty() || !is_dequantized || inner.extent.is_multiple_of(ALIGNMENT) {
+            return self.mapped(layout, DType::U8, lines_innermost, false);
+        }
+        let packed = layout.packed(&mut self.workspace, DType::U8, self.plan.key.pairs, lines_innermost, ALIGNMENT);
+        self.before.push(Step::Fill {
+            to: packed.address,
+            value: 0.0,
+            floats: packed.batch.extent * packed.batch.stride / 4,
+        });
+        self.copy(layout, packed, lines_innermost, false);
+        packed
+    }
+
+    /// The one-byte scales of MX and NVFP4 are read 8 aligned bytes at a time. So the caller's are copied unless each
+    /// line's are contiguous and the tensor ends on an 8-byte boundary.
+    pub fn byte_scales(&mut self, scales: Tensor<Address>) -> Result<Tensor<Address>> {
+        let ([batch, line, col], Address::Buffer { misalignment, .. }) = (stack("scales", &scales)?, scales.data)
+        else {
+            return Ok(scales);
+        };
+        let ends_whole = (usize::from(misalignment) + scales.span()).is_multiple_of(8);
+        if scales.count() == 0 || (col.stride == 1 || col.extent == 1) && ends_whole {
+            return Ok(scales);
+        }
+        let layout = Layout { batch, line, col, ..Layout::matrix(&Tensor::new(scales.data, DType::U8, &[1, 1])) };
+        let Layout { address, batch, line, .. } = self.repack(layout, DType::U8, false, 8, false);
+        let strides = [batch.stride, line.stride, 1][3 - scales.shape.len()..].to_vec();
+        Ok(Tensor { data: address, strides, ..scales })
+    }
+
+    /// One element, as a float32.
+    pub fn float(&mut self, tensor: &Tensor<Address>) -> Tensor<Address> {
+        let layout = Layout::of(tensor, Axes::default(), Pairs::Halves);
+        let layout = if tensor.dtype == DType::F32 { layout } else { self.repack(layout, DType::F32, false, 1, false) };
+        Tensor::new(layout.address, DType::F32, &[])
+    }
+
+    /// For plain loads and stores, which take any strides.
+    pub fn paired(&mut self, layout: Layout, is_output: bool) -> Layout {
+        let dtype = if layout.dtype.is_float() { layout.dtype } else { DType::F32 };
+        if layout.has(self.plan.key.pairs) { layout } else { self.repack(layout, dtype, false, 1, is_output) }
+    }
+
+    pub fn offsets(&mut self, offs: &Tensor<Address>) -> Address {
+        let layout = Layout::of(offs, Axes { along: Along::None, across: Across::Col }, Pairs::Halves);
+        let fits = offs.dtype == DType::I32 && (layout.col.stride == 1 || layout.col.extent == 1);
+        if fits { layout } else { self.repack(layout, DType::I32, false, 1, false) }.address
+    }
+
+    fn repack(
+        &mut self,
+        layout: Layout,
+        dtype: DType,
+        lines_innermost: bool,
+        multiple: usize,
+        is_output: bool,
+    ) -> Layout {
+        let packed = layout.packed(&mut self.workspace, dtype, self.plan.key.pairs, lines_innermost, multiple);
+        self.copy(layout, packed, lines_innermost, is_output);
+        packed
+    }
+
+    fn copy(&mut self, theirs: Layout, ours: Layout, by_line: bool, is_output: bool) {
+        if theirs.is_empty() {
+            return;
+        }
+        let (steps, ends) =
+            if is_output { (&mut self.after, [ours, theirs]) } else { (&mut self.before, [theirs, ours]) };
+        let [from, to] = ends.map(|Layout { address, dtype, batch, line, col, half, pairs }| {
+            let block = pairs.block(col.extent);
+            record! {
+                data: address, batch_stride: batch.stride, line_stride: line.stride, half_stride: half.stride,
+                block_stride: 2 * block * col.stride, col_stride: col.stride, block, type: dtype,
+            }
+        });
+        let [batches, lines, halves, cols] =
+            [ours.batch, ours.line, ours.half, ours.col].map(|dimension| dimension.extent);
+        let (inner, outer) = if by_line { (lines, cols) } else { (cols, lines) };
+        let copy = record! { from, to, batches, lines, halves, cols, by_line };
+        steps.push(Step::helper(Helper::Repack, blocks_for_runs(batches * outer * halves, inner), copy));
+    }
+}

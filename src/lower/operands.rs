@@ -1,0 +1,139 @@
+//! Readies a GEMM's operands for its kernel: quantises those that are not yet, and copies those that it cannot address.
+
+use super::convert::Source;
+use super::legalize::Legalizer;
+use super::quantized;
+use crate::call::{Checked, Gather, Operands, Side};
+use crate::codegen::abi::{Value, record};
+use crate::codegen::layout::{ALIGNMENT, Address, Layout};
+use crate::codegen::{Form, Shape, cost};
+use crate::common::error::refuse;
+use crate::quant::Quantized;
+use crate::{Operand, Pairs, Result, Tensor};
+
+/// One operand: its elements or its packed values, and then its scales.
+type Ready = (Layout, Option<Quantized<Address>>);
+
+/// The kernel's `Operands`, if it is a GEMM.
+pub fn lower(
+    legalizer: &mut Legalizer,
+    checked: &Checked<Address>,
+    shape: &Shape,
+    ends: Option<Address>,
+) -> Result<Option<Value>> {
+    let (plan, groups) = (legalizer.plan, ends.map(|ends| (ends, checked.sizes.groups)));
+    let mut readier = Readier { legalizer, checked, groups, form: plan.key.form };
+    let both = match &checked.call.operands {
+        Operands::Linear { x, w } => [readier.any(Side::A, w)?, readier.any(Side::B, x)?],
+        Operands::Wgrad { dy, x } => [readier.plain(Side::A, x)?, readier.plain(Side::B, dy)?],
+        Operands::Stored(_) => return Ok(None),
+    };
+    let layouts = [both[0].0, both[1].0];
+    let [a, b] = plan.key.backend.operand_descriptors(plan, shape, &layouts);
+    Ok(Some(
+        if let Some(Gather { side, index }) = checked.call.gather.as_ref().filter(|_| plan.key.gathers.is_some()) {
+            let Layout { address, col, dtype, .. } = layouts[*side as usize];
+            record! { a, b, gathered: record! { data: address, index: index.data, pitch: col.extent * dtype.size() } }
+        } else if plan.key.is_quantized() {
+            let quantized =
+                [Side::A, Side::B].into_iter().zip(&both).map(|(side, ready)| readier.quantized(side, ready));
+            record! { a, b, quantized: quantized.collect::<Result<Value>>()? }
+        } else {
+            record! { a, b }
+        },
+    ))
+}
+
+struct Readier<'a, 'b> {
+    legalizer: &'a mut Legalizer<'b>,
+    checked: &'a Checked<'a, Address>,
+    groups: Option<(Address, usize)>,
+    form: Form,
+}
+
+impl Readier<'_, '_> {
+    fn name(&self, side: Side) -> &'static str {
+        self.checked.call.names[usize::from(side == Side::A)]
+    }
+
+    fn weights(&self, w: &Tensor<Address>) -> Layout {
+        Layout::weights(w, self.legalizer.plan.epilogue.product_halves() as usize, self.checked.call.options.pairs)
+    }
+
+    fn any(&mut self, side: Side, operand: &Operand<Address>) -> Result<Ready> {
+        match operand {
+            Operand::Plain(tensor) => self.plain(side, tensor),
+            Operand::Transposed(stored) if stored.format.is_promoted() => {
+                let mut swapped = stored.clone();
+                (swapped.values, swapped.scales) = (swapped.values.transposed(), swapped.scales.transposed());
+                self.packed(side, swapped)
+            }
+            Operand::Quantized(quantized) | Operand::Transposed(quantized) => self.packed(side, quantized.clone()),
+        }
+    }
+
+    fn plain(&mut self, side: Side, tensor: &Tensor<Address>) -> Result<Ready> {
+        let is_summed = self.form == Form::Wgrad;
+        let is_weights = side == Side::A && !is_summed;
+        let Some(format) = self.legalizer.plan.key.formats[side as usize] else {
+            let layout = match is_weights {
+                true => self.legalizer.grouped(
+                    self.weights(tensor),
+                    tensor.dtype,
+                    self.form == Form::Rows { n_major: false },
+                    false,
+                ),
+                false => self.legalizer.mapped(Layout::matrix(tensor), tensor.dtype, false, false),
+            };
+            return Ok((layout, None));
+        };
+        let index =
+            self.checked.call.gather.as_ref().filter(|gather| gather.side == side).map(|gather| gather.index.data);
+        let source =
+            Source { name: self.name(side), tensor, groups: self.groups.filter(|_| !is_weights), index, is_summed };
+        let quantized = quantized::in_workspace(&mut self.legalizer.workspace, format, source.extents()?, is_summed)?;
+        if self.checked.sizes.groups > 0 {
+            self.legalizer.converter(false).quantize(&source, &quantized, None)?;
+        }
+        self.packed(side, quantized)
+    }
+
+    fn packed(&mut self, side: Side, mut quantized: Quantized<Address>) -> Result<Ready> {
+        if !quantized.format.is_promoted() {
+            quantized.scales = self.legalizer.byte_scales(quantized.scales)?;
+        }
+        let (name, values) = (self.name(side), &quantized.values);
+        let layout = match (side, self.form, &values.shape[..]) {
+            (Side::A, Form::Rows { n_major: false }, _) => self.weights(values),
+            (Side::A, ..) => Layout::weights(values, 1, Pairs::Halves),
+            // Those that we have quantised have matrices, which lie one under the other.
+            (Side::B, _, &[matrices, lines, bytes]) => {
+                Layout::matrix(&Tensor::new(values.data, values.dtype, &[matrices * lines, bytes]))
+            }
+            (Side::B, ..) => Layout::matrix(values),
+        };
+        if values.span() / ALIGNMENT > u32::MAX as usize || layout.line.extent > i32::MAX as usize {
+            refuse!(
+                Argument,
+                "`{name}` spans {} bytes once quantised; the limit is 64 GiB, in 2^31 lines",
+                values.span()
+            );
+        }
+        let gemm = self.legalizer.plan.gemm.as_ref();
+        let is_dequantized = gemm.is_some_and(|gemm| gemm.pipeline.stage.dequantizes[side as usize]);
+        Ok((self.legalizer.packed_values(layout, side == Side::A, is_dequantized), Some(quantized)))
+    }
+
+    /// The kernel's `Quantized`. A plain operand beside a quantised one has no scales.
+    fn quantized(&self, side: Side, (layout, parts): &Ready) -> Result<Value> {
+        let (matrix, line) = match (side, parts) {
+            (Side::A, _) => (layout.batch.stride, layout.col.stride),
+            (Side::B, Some(parts)) if self.form == Form::Wgrad => (parts.values.strides[0], layout.line.stride),
+            (Side::B, _) => (0, layout.line.stride),
+        };
+        let scales = parts.as_ref().map_or(Ok(Value::Zeros), |parts| quantized::scales(self.name(side), parts))?;
+        Ok(
+            record! { packed: record! { data: layout.address, matrix: matrix / ALIGNMENT, line: line / ALIGNMENT }, scales },
+        )
+    }
+}

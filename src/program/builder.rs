@@ -1,0 +1,279 @@
+//! Appends operations to a program, checking each and giving its outputs new buffers.
+
+use super::{Binding, Bindings, BufferId, Combine, Layer, Op, Program, Wanted};
+use crate::call::{Argument, Checked};
+use crate::common::environment::Environment;
+use crate::common::error::refuse;
+use crate::quant::{self, Quantized};
+use crate::{Along, Axes, Call, DType, Epilogue, Kernel, Operand, Options, Result, Tensor};
+
+/// A tensor inside a program.
+pub type Symbol = Tensor<BufferId>;
+
+/// An epilogue's inputs, by its own names for them.
+pub type Inputs = Vec<(String, Argument<BufferId>)>;
+
+impl Program {
+    /// All inputs must be added before any other buffer.
+    pub(super) fn input<D>(&mut self, tensor: &Tensor<D>) -> Symbol {
+        self.inputs += 1;
+        self.buffer(tensor)
+    }
+
+    pub(super) fn buffer<D>(&mut self, layout: &Tensor<D>) -> Symbol {
+        self.buffers.push(layout.with_data(()));
+        layout.with_data(BufferId(self.buffers.len() - 1))
+    }
+
+    pub(super) fn dense(&mut self, dtype: DType, shape: &[usize]) -> Symbol {
+        self.buffer(&Tensor::new((), dtype, shape))
+    }
+
+    pub(super) fn quantized(&mut self, layout: &Quantized<()>) -> Result<Quantized<BufferId>> {
+        layout.try_map("", &mut |_, part| Ok(self.buffer(part)))
+    }
+
+    /// Gives the wanted outputs with their names, in the epilogue's order.
+    pub(super) fn call(
+        &mut self,
+        role: &'static str,
+        call: Call<BufferId>,
+    ) -> Result<Vec<(String, Operand<BufferId>)>> {
+        let Checked { outputs, quantized, .. } = Checked::new(&call, Environment::default())?;
+        let (first, mut named) = (self.buffers.len(), Vec::new());
+        for ((output, wanted), quantized) in call.epilogue.outputs().iter().zip(outputs).zip(quantized) {
+            match (quantized, wanted) {
+                (Some(layout), _) => named.push((output.name.clone(), self.quantized(&layout)?.into())),
+                (None, Some(layout)) => named.push((output.name.clone(), self.buffer(&layout).into())),
+                (None, None) => {}
+            }
+        }
+        let outputs = (first..self.buffers.len()).map(BufferId).collect();
+        self.ops.push(Op::Call { role, call: Box::new(call), outputs, scatter: None });
+        Ok(named)
+    }
+
+    /// `result` may be any dense view of its buffers, which are then allocated in that layout.
+    pub(super) fn result(&mut self, name: &str, result: impl Into<Binding<BufferId>>, rows: Option<usize>) {
+        let result = result.into();
+        for tensor in result.tensors() {
+            self.buffers[tensor.data.0] = tensor.with_data(());
+        }
+        self.results.0.push((name.to_owned(), result));
+        self.rows.push(rows);
+    }
+
+    /// See [`Combine`].
+    pub(super) fn combine(
+        &mut self,
+        from: &Symbol,
+        addend: Option<Symbol>,
+        index: Option<&Symbol>,
+        dtype: DType,
+    ) -> Symbol {
+        let to = self.dense(dtype, &[index.unwrap_or(from).shape[0], from.shape[1]]);
+        self.ops.push(Op::Combine(Combine {
+            from: from.clone(),
+            addend,
+            index: index.cloned(),
+            inverse: None,
+            to: to.clone(),
+        }));
+        to
+    }
+
+    /// Copies the rows of `from` that `index` names. See [`Combine`] for its `inverse`.
+    pub(super) fn gather(&mut self, from: &Symbol, index: &Symbol, inverse: &Symbol) -> Symbol {
+        let (to, [index, inverse]) =
+            (self.dense(from.dtype, &[index.shape[0], from.shape[1]]), [index, inverse].map(Symbol::clone));
+        self.ops.push(Op::Combine(Combine {
+            from: from.clone(),
+            addend: None,
+            index: Some(index),
+            inverse: Some(inverse),
+            to: to.clone(),
+        }));
+        to
+    }
+
+    /// The operand itself if it is plain, and otherwise the numbers that it stands for.
+    pub(super) fn dequantized(&mut self, operand: &Operand<BufferId>, dtype: DType) -> Result<Symbol> {
+        match operand {
+            Operand::Plain(tensor) => Ok(tensor.clone()),
+            Operand::Quantized(from) => {
+                let to = self.buffer(&quant::result_for(from, dtype)?);
+                self.ops.push(Op::Dequantize { from: from.clone(), to: to.clone() });
+                Ok(to)
+            }
+            Operand::Transposed(_) => refuse!(Argument, "only weights can be transposed once they are quantised"),
+        }
+    }
+}
+
+/// A program in the making, with what was asked of it.
+pub struct Builder<'a> {
+    pub program: Program,
+    pub layer: &'a Layer,
+    pub arguments: &'a Bindings<BufferId>,
+    pub wanted: &'a [Wanted],
+}
+
+impl<'a> Builder<'a> {
+    pub fn wanted(&self, name: &str) -> Option<&'a Wanted> {
+        self.wanted.iter().find(|wanted| wanted.name == name)
+    }
+
+    /// The arguments that are called `act.NAME`.
+    pub fn act_inputs(&self) -> Result<Inputs> {
+        let named = self.arguments.iter().filter_map(|(name, given)| Some((name, name.strip_prefix("act.")?, given)));
+        let inputs = named.map(|(name, input, given)| match given {
+            Binding::Number(number) => Ok((input.to_owned(), Argument::Number(*number))),
+            _ => Ok((input.to_owned(), Argument::Tensor(self.arguments.tensor(name)?.clone()))),
+        });
+        inputs.collect()
+    }
+
+    /// The gradients that are given for the activation's outputs, under the names that a backward has for them.
+    pub fn seeds(&self, names: &[Option<String>]) -> Result<Inputs> {
+        let mut seeds = Inputs::new();
+        for (output, name) in self.layer.act.outputs().iter().zip(names) {
+            let given = self.arguments.optional(&format!("grad.{}", output.name))?;
+            seeds.extend(name.clone().zip(given.cloned().map(Argument::Tensor)));
+        }
+        Ok(seeds)
+    }
+
+    /// `epilogue(x @ w[group].T)`. Errors call the operands by the given names.
+    pub fn linear(
+        &self,
+        kernel: Kernel,
+        epilogue: &Epilogue,
+        (x_name, x): (&'static str, Operand<BufferId>),
+        (w_name, w): (&'static str, Binding<BufferId>),
+        offs: &Symbol,
+    ) -> Result<Call<BufferId>> {
+        if let (Some(precision), Binding::Operand(Operand::Plain(w))) = (self.layer.options.precision, &w) {
+            Quantized::layout(w_name, precision.weights(), &w.shape)?; // the weights must have a form that can be kept
+        }
+        let call = |w| Call::quantized_linear(epilogue, x, w, offs.clone());
+        let call = match w {
+            Binding::Operand(w) => call(w),
+            Binding::Matrices(w, offsets) => call(w.into()).listed(offsets),
+            Binding::Number(_) => refuse!(Type, "`{w_name}` is a number; expected a tensor"),
+        };
+        Ok(self.scheduled(kernel, call.named([x_name, w_name])))
+    }
+
+    pub fn scheduled(&self, kernel: Kernel, call: Call<BufferId>) -> Call<BufferId> {
+        call.with_options(Options { kernel: Some(kernel), ..self.layer.options.clone() })
+    }
+
+    /// The first output of a call that gives it unquantised.
+    pub fn output_of(&mut self, role: &'static str, call: Call<BufferId>) -> Result<Symbol> {
+        let outputs = self.program.call(role, call)?;
+        Ok(outputs[0].1.plain().expect("the output has no format").clone())
+    }
+
+    /// Runs a call for those of its outputs that have a type in `dtypes`, if any has, and gives each in its place.
+    pub fn outputs_of(
+        &mut self,
+        role: &'static str,
+        call: Call<BufferId>,
+        dtypes: &[Option<DType>],
+    ) -> Result<Vec<Option<Symbol>>> {
+        let epilogue = call.epilogue.clone();
+        let asked = epilogue.outputs().iter().zip(dtypes).filter(|(_, dtype)| dtype.is_some());
+        let call = asked.fold(call, |call, (output, &dtype)| call.output(&output.name, dtype));
+        let found = if dtypes.iter().any(Option::is_some) { self.program.call(role, call)? } else { Vec::new() };
+        let mut found = found.into_iter().filter_map(|(_, output)| output.plain().cloned());
+        Ok(dtypes.iter().map(|dtype| dtype.and_then(|_| found.next())).collect())
+    }
+
+    /// Makes results of the activation's outputs, and of any saved product after them, which has so many `rows` for each
+    /// row of the first argument.
+    pub fn forward_results(&mut self, outputs: impl IntoIterator<Item = Operand<BufferId>>, rows: usize) {
+        let mut outputs = outputs.into_iter();
+        for (declared, output) in self.layer.act.outputs().iter().zip(&mut outputs) {
+            self.program.result(&format!("out.{}", declared.name), output, row_axis(declared.axes));
+        }
+        outputs.for_each(|product| self.program.result("product", product, Some(rows)));
+    }
+
+    /// `dc @ w`, the gradient of a GEMM's rows.
+    pub fn input_gradient(&self, dc: Operand<BufferId>, w: &'static str, offs: &Symbol) -> Result<Call<BufferId>> {
+        let weights = self.arguments.required(w)?.clone().transposed();
+        self.linear(Kernel::Dx, &Epilogue::linear(), ("dc", dc), (w, weights), offs)
+    }
+
+    /// `dy.T @ x` for each group, which goes where [`Wanted`] says.
+    pub fn weight_gradient(
+        &mut self,
+        kernel: Kernel,
+        Wanted { name, dtype, transposed }: &Wanted,
+        [dy, x]: [&Operand<BufferId>; 2],
+        offs: &Symbol,
+    ) -> Result<()> {
+        // The product runs along the rows, so scales for blocks of a row are of no use to it.
+        let operands = dy.plain().or(x.plain()).map_or(DType::Bf16, |plain| plain.dtype);
+        let (dy, x) = (self.program.dequantized(dy, operands)?, self.program.dequantized(x, operands)?);
+        let mut call = match transposed {
+            true => Call::wgrad(x, dy, offs.clone()).named(["x", "dy"]),
+            false => Call::wgrad(dy, x, offs.clone()),
+        };
+        let [onto, out] = ["onto", "out"].map(|suffix| {
+            let given = self.arguments.get(&format!("{name}.{suffix}")).cloned();
+            given.map(|given| if *transposed { given.transposed() } else { given })
+        });
+        let stack = |given: &Binding<BufferId>| match given {
+            Binding::Operand(Operand::Plain(stack)) | Binding::Matrices(stack, _) => Ok(stack.clone()),
+            _ => refuse!(Type, "the gradient of `{name}` can only be written or added to an ordinary tensor"),
+        };
+        let offsets = |given: &Option<Binding<BufferId>>| match given {
+            Some(Binding::Matrices(_, offsets)) => Some(offsets.clone()),
+            _ => None,
+        };
+        if let Some(given) = &onto {
+            if offsets(&onto) != offsets(&out) {
+                refuse!(Argument, "`{name}.onto` and `{name}.out` must be the same list, if either is one");
+            }
+            call = call.input("onto", stack(given)?);
+        }
+        call.group_offsets = offsets(&out);
+        let dw = self.output_of(kernel.word(), self.scheduled(kernel, call.output("dw", Some(*dtype))))?;
+        let Some(given) = &out else {
+            self.program.result(name, if *transposed { dw.transposed() } else { dw }, None);
+            return Ok(());
+        };
+        let out = stack(given)?;
+        if (out.dtype, &out.shape) != (dw.dtype, &dw.shape)
+            || !out.is_dense(matches!(given, Binding::Matrices(..)).into())
+        {
+            refuse!(Argument, "`{name}.out` must be a dense {} tensor of the gradient's shape", dw.dtype);
+        }
+        if let Some(Op::Call { outputs, .. }) = self.program.ops.last_mut() {
+            *outputs = vec![out.data];
+        }
+        Ok(())
+    }
+}
+
+/// Passes those of `inputs` that the call's epilogue reads beside its product.
+pub fn passing(
+    mut call: Call<BufferId>,
+    inputs: impl IntoIterator<Item = (String, Argument<BufferId>)>,
+) -> Call<BufferId> {
+    let epilogue = call.epilogue.clone();
+    call.inputs
+        .extend(inputs.into_iter().filter(|(name, _)| epilogue.inputs()[1..].iter().any(|input| input.name == *name)));
+    call
+}
+
+/// The type of a GEMM's outputs, if this is its first operand.
+pub fn dtype_of(operand: &Operand<BufferId>) -> DType {
+    operand.plain().map_or(DType::Bf16, |plain| plain.dtype)
+}
+
+/// The rows of a result with these axes, for each row of the first argument.
+pub fn row_axis(axes: Axes) -> Option<usize> {
+    (axes.along == Along::Row).then_some(1)
+}

@@ -1,0 +1,145 @@
+//! What a program is asked to compute.
+
+use std::sync::Arc;
+
+use super::{Binding, Bindings, Program, mlp, moe, single};
+use crate::common::error::{hint, refuse};
+use crate::quant::Format;
+use crate::{DType, Epilogue, Kernel, Options, Result, Tensor};
+
+/// An operation, and the names of its arguments. The inputs of the activation are called `act.NAME`.
+///
+/// A forward pass gives each output as `out.NAME`. In `Mlp` and `Moe`, the first output's name stands for `y`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Operation {
+    /// `act(x @ w[group].T)`, with `offs`.
+    Linear,
+    /// `act(c)`, with or without `offs`.
+    Apply,
+    /// `dy.T @ x` for each group of `offs`. It gives the one gradient that is wanted.
+    Wgrad,
+    /// `prob * (act(x @ w1.T + bias1) @ w2.T + bias2)`, with `offs`. `prob` and the biases are optional.
+    Mlp,
+    /// `Mlp` on `tokens`, which `topk_ids` and `topk_weights` route, summed for each token.
+    Moe,
+    /// One GEMM of `Mlp`'s step. `fc2` reads `h`; `dact` reads `dy`, `w2` and `product`, and may be asked for `product`'s
+    /// gradient and for `h`; `dx` reads `dc` and `w1`; `dw1` reads `dc` and `x`, and `dw2` reads `dy` and `h`.
+    Gemm(Kernel),
+    /// The first argument in this format, with any `tensor_scale`.
+    Quantize(Format),
+    /// The first argument, which is quantised, in this type.
+    Dequantize(DType),
+}
+
+/// Which of a layer's programs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Pass {
+    /// The forward pass.
+    Inference,
+    /// The forward pass, with further results for the backward to read.
+    Training,
+    /// Takes the forward's arguments, those further results, and `grad.NAME` for each output that has a gradient.
+    /// Arguments that no wanted gradient depends on may be left out.
+    Backward,
+}
+
+/// A gradient that a program gives, under the name of the argument that it belongs to.
+///
+/// A weight's gradient is added to the argument `NAME.onto` if there is one. If there is an argument `NAME.out`, the
+/// gradient is written there and is no result. The two may be the same memory, and must be dense.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Wanted {
+    /// The argument's name.
+    pub name: String,
+    /// The gradient's type.
+    pub dtype: DType,
+    /// Whether `n` is the contiguous dimension of a weight's gradient.
+    pub transposed: bool,
+}
+
+impl Wanted {
+    /// A row-major gradient.
+    pub fn new(name: &str, dtype: DType) -> Self {
+        Self { name: name.to_owned(), dtype, transposed: false }
+    }
+}
+
+/// An operation with its activation and options.
+#[derive(Clone, Debug)]
+pub struct Layer {
+    pub(super) operation: Operation,
+    pub(super) act: Epilogue,
+    pub(crate) options: Options,
+}
+
+impl Layer {
+    /// The activation's `schedule` blocks apply to every kernel of the layer, under any in `options`.
+    pub fn new(operation: Operation, act: &Epilogue, mut options: Options) -> Self {
+        options.schedule = Some(Arc::new(options.schedule.unwrap_or_default().over(act.schedule())));
+        Self { operation, act: act.clone(), options }
+    }
+
+    /// Checks the arguments, of which only the types and layouts matter, and builds a pass.
+    pub fn program<D>(&self, pass: Pass, arguments: &Bindings<D>, wanted: &[Wanted]) -> Result<Program> {
+        let mut program = Program::default();
+        let arguments = arguments.try_map(|_, tensor| Ok(program.input(tensor)))?;
+        let mut builder = super::builder::Builder { program, layer: self, arguments: &arguments, wanted };
+        let (b, saves) = (&mut builder, pass == Pass::Training);
+        match (self.operation, pass) {
+            (Operation::Linear | Operation::Apply, Pass::Backward) => single::backward(b),
+            (Operation::Mlp, Pass::Backward) => mlp::backward(b, None),
+            (Operation::Moe, Pass::Backward) => moe::backward(b),
+            (other, Pass::Backward) => refuse!(Argument, "{other:?} has no backward pass"),
+            (Operation::Linear | Operation::Apply, _) => single::forward(b, saves),
+            (Operation::Mlp, _) => mlp::forward(b, None, saves),
+            (Operation::Moe, _) => moe::forward(b, saves),
+            (Operation::Wgrad, _) => single::wgrad(b, Kernel::Dw1, ["dy", "x"]),
+            (Operation::Gemm(kernel), _) => mlp::gemm(b, kernel, saves),
+            (Operation::Quantize(format), _) => single::quantize(b, format),
+            (Operation::Dequantize(dtype), _) => single::dequantize(b, dtype),
+        }?;
+        let program = builder.program;
+        let is_written = |name: &str| arguments.get(&format!("{name}.out")).is_some();
+        if let Some(Wanted { name, .. }) =
+            wanted.iter().find(|wanted| program.results.get(&wanted.name).is_none() && !is_written(&wanted.name))
+        {
+            let hint = hint(name, arguments.iter().map(|(name, _)| name).collect::<Vec<_>>());
+            refuse!(Argument, "this pass has no gradient for `{name}`; {hint}");
+        }
+        Ok(Program { arguments, ..program })
+    }
+
+    /// The arguments that the backward pass of a training pass usually has, so that both can be compiled ahead.
+    ///
+    /// The first `seeded` outputs have dense gradients. The weights that are named in `accumulated` add theirs in place.
+    pub(crate) fn usual_backward(
+        &self,
+        forward: &Program,
+        wanted: &[Wanted],
+        seeded: usize,
+        accumulated: &[String],
+    ) -> Bindings<()> {
+        let (mut arguments, results) = (forward.arguments.map(|_| ()), forward.results());
+        let (outputs, saved) = results.0.split_at(self.act.outputs().len());
+        let first = arguments.0.iter().find_map(|(_, binding)| binding.tensors().next()).map(|first| first.dtype);
+        for (output, (_, result)) in self.act.outputs().iter().zip(outputs).take(seeded) {
+            let Binding::Operand(result) = result else { continue };
+            let dtype = result.plain().map(|plain| plain.dtype).or(first.filter(|dtype| dtype.is_float()));
+            let seed = Tensor::new((), dtype.unwrap_or(DType::Bf16), &result.described().shape);
+            arguments = arguments.with(&format!("grad.{}", output.name), seed);
+        }
+        for Wanted { name, dtype, .. } in wanted.iter().filter(|wanted| accumulated.contains(&wanted.name)) {
+            let total = match arguments.get(name) {
+                Some(Binding::Matrices(w, offsets)) => {
+                    Binding::Matrices(Tensor { dtype: *dtype, ..w.clone() }, offsets.clone())
+                }
+                Some(Binding::Operand(w)) => Tensor { dtype: *dtype, ..w.described() }.into(),
+                _ => continue,
+            };
+            arguments = arguments.with(&format!("{name}.onto"), total.clone()).with(&format!("{name}.out"), total);
+        }
+        arguments.and(Bindings(saved.to_vec()))
+    }
+}

@@ -1,0 +1,109 @@
+//! The operations that programs are made of.
+
+use super::BufferId;
+use crate::quant::Quantized;
+use crate::{Call, Tensor};
+
+#[derive(Clone, Debug)]
+pub enum Op {
+    /// A GEMM or an epilogue alone. `outputs` are in the order of [`Call::outputs`], and `role` is its part in a step.
+    Call {
+        role: &'static str,
+        call: Box<Call<BufferId>>,
+        outputs: Vec<BufferId>,
+        scatter: Option<Scatter<BufferId>>,
+    },
+    Route(Route),
+    Combine(Combine),
+    Quantize {
+        x: Tensor<BufferId>,
+        tensor_scale: Option<Tensor<BufferId>>,
+        to: Quantized<BufferId>,
+    },
+    Dequantize {
+        from: Quantized<BufferId>,
+        to: Tensor<BufferId>,
+    },
+}
+
+/// Says that element `row` of a call's `[row]` output is stored at `index[row]`.
+#[derive(Clone, Copy, Debug)]
+pub struct Scatter<D> {
+    pub output: D,
+    pub index: D,
+}
+
+/// A stable sort of the tokens' choices by expert. Each choice becomes a row, and those whose id is no expert's come
+/// after the last group.
+#[derive(Clone, Debug)]
+pub struct Route {
+    /// `[tokens, top]`, of any integer type.
+    pub ids: Tensor<BufferId>,
+    /// `[tokens, top]`
+    pub weights: Tensor<BufferId>,
+    /// `[groups]`: each group's end row.
+    pub offs: Tensor<BufferId>,
+    /// `[rows]`: each row's weight.
+    pub prob: Tensor<BufferId>,
+    /// `[rows, 1]`: each row's token.
+    pub tokens: Tensor<BufferId>,
+    /// `[rows, 1]`: each row's choice, by its place in `ids`.
+    pub choices: Tensor<BufferId>,
+    /// `[tokens, top]`: each choice's row.
+    pub rows: Tensor<BufferId>,
+}
+
+/// Row `i` of `to` is the sum of the rows `index[i, :]` of `from + addend`, taken in that order in float32 (float64
+/// for float64 tensors). With one index a row that is a gather, and with no index an element-wise sum or a cast.
+#[derive(Clone, Debug)]
+pub struct Combine {
+    pub from: Tensor<BufferId>,
+    /// Laid out like `from`.
+    pub addend: Option<Tensor<BufferId>>,
+    /// Made by a [`Route`], so every element is a row of `from`.
+    pub index: Option<Tensor<BufferId>>,
+    /// For a gather, the index the other way round: for each row of `from`, the rows of `to` that are its copies.
+    pub inverse: Option<Tensor<BufferId>>,
+    pub to: Tensor<BufferId>,
+}
+
+impl Combine {
+    /// The rows that are summed for each row of `to`.
+    pub fn terms(&self) -> usize {
+        self.index.as_ref().map_or(1, |index| index.shape[1])
+    }
+
+    /// The index, if this only copies rows.
+    pub fn gathers(&self) -> Option<&Tensor<BufferId>> {
+        self.index.as_ref().filter(|_| self.terms() == 1 && self.addend.is_none() && self.from.dtype == self.to.dtype)
+    }
+}
+
+impl Op {
+    pub fn reads(&self) -> Vec<BufferId> {
+        match self {
+            Self::Call { call, scatter, .. } => {
+                ids(call.tensors()).into_iter().chain(scatter.map(|scatter| scatter.index)).collect()
+            }
+            Self::Route(route) => ids([&route.ids, &route.weights]),
+            Self::Combine(Combine { from, addend, index, inverse, .. }) => {
+                ids([from].into_iter().chain(addend).chain(index).chain(inverse))
+            }
+            Self::Quantize { x, tensor_scale, .. } => ids([x].into_iter().chain(tensor_scale)),
+            Self::Dequantize { from, .. } => ids(from.parts()),
+        }
+    }
+
+    pub fn writes(&self) -> Vec<BufferId> {
+        match self {
+            Self::Call { outputs, .. } => outputs.clone(),
+            Self::Route(route) => ids([&route.offs, &route.prob, &route.tokens, &route.choices, &route.rows]),
+            Self::Combine(Combine { to, .. }) | Self::Dequantize { to, .. } => vec![to.data],
+            Self::Quantize { to, .. } => ids(to.parts()),
+        }
+    }
+}
+
+fn ids<'a>(tensors: impl IntoIterator<Item = &'a Tensor<BufferId>>) -> Vec<BufferId> {
+    tensors.into_iter().map(|tensor| tensor.data).collect()
+}
