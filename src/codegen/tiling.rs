@@ -13,6 +13,9 @@ const BASE_REGISTERS: u32 = 24;
 /// The height of a tile without a GEMM.
 const STORED_ROWS: u32 = 64;
 
+/// The tallest tile of a small batch. Few of its groups are taller, and shorter code is fetched and compiled sooner.
+const SMALL_BATCH_ROWS: u32 = 128;
+
 /// What a mainloop allows and prefers, for one epilogue.
 pub struct Limits {
     /// A taller tile would spill registers.
@@ -93,7 +96,7 @@ pub fn gemm(key: KernelKey, epilogue: EpiloguePlan) -> Result<Plan> {
     let width = needed.or(written);
     let gives_way = key.is_quantized() || width != written;
 
-    let max_rows = limits.max_rows / grain * grain;
+    let max_rows = limits.max_rows.min(if key.small_batch { SMALL_BATCH_ROWS } else { u32::MAX }) / grain * grain;
     let mut tile = Candidate {
         key: &key,
         epilogue: &epilogue,
