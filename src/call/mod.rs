@@ -92,7 +92,7 @@ pub struct Options {
     pub precision: Option<Precision>,
     /// The card that [`Plan::new`](crate::Plan::new) plans for. A GPU plans for itself.
     pub arch: Arch,
-    /// Makes the kernel record its walk and its timeline.
+    /// Makes the kernel record the order of its tiles, and its timeline.
     pub(crate) trace: bool,
 }
 

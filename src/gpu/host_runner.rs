@@ -43,9 +43,9 @@ impl Gpu {
         Ok(Resident { workspace: self.allocate(launch.workspace_bytes())?, launch, _inputs: inputs, outputs })
     }
 
-    /// Runs a GEMM with a kernel that records its walk, and gives the tiles in the order in which they were handed
+    /// Runs a GEMM with a kernel that records its tiles, and gives them in the order in which they were handed
     /// out. They should be those of [`TileOrder::new`].
-    pub fn walk<D: AsRef<[u8]>>(self: &Arc<Self>, call: &Call<D>) -> Result<Vec<Tile>> {
+    pub fn tile_order<D: AsRef<[u8]>>(self: &Arc<Self>, call: &Call<D>) -> Result<Vec<Tile>> {
         Ok(self.trace(call)?.0)
     }
 

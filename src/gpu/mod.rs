@@ -23,7 +23,7 @@ pub use executable::{Allocator, Enqueued, Executable};
 pub use host_runner::Resident;
 pub use kernels::Launched;
 pub use launch::Launch;
-pub use timeline::{Lap, Losses, Timeline};
+pub use timeline::{Losses, Span, Timeline};
 pub use track::Track;
 pub(crate) use tuned::Problem;
 

@@ -56,7 +56,7 @@ pub fn print(arguments: &Schedule) -> Result<()> {
             );
         }
         memory::reserve(memory::of_call(&call)?, "tracing these --sizes, --n and --k")?;
-        tiles = gpu.walk(&job.typical(extents, |role, dtype, shape| match role {
+        tiles = gpu.tile_order(&job.typical(extents, |role, dtype, shape| match role {
             Role::Offs => Tensor::offsets(sizes),
             _ => Tensor::zeros(dtype, shape),
         })?)?;

@@ -1,4 +1,4 @@
-"""The tiles that `grouptile schedule` prints, and that the device walks, under every order."""
+"""The tiles that `grouptile schedule` prints, and that the device takes, under every order."""
 
 import itertools
 import re
@@ -25,10 +25,10 @@ VARIANTS = [
 
 
 @pytest.fixture
-def walk(capfd):
+def tiles_of(capfd):
     """Each tile as (group, first row, end row, first column, end column)."""
 
-    def walk(kernel, schedule, *options, file="elu.gt"):
+    def tiles_of(kernel, schedule, *options, file="elu.gt"):
         shape = ["--sizes", ",".join(map(str, SIZES)), "--n", str(WIDTH), "--k", str(WIDTH), "--kernel", kernel]
         options += ("--schedule", schedule) if schedule else ()
         status = _native.main(["grouptile", "schedule", str(EXAMPLES / file), *shape, *options])
@@ -39,7 +39,7 @@ def walk(capfd):
         assert lines
         return [tuple(map(int, line[1:])) for line in lines]
 
-    return walk
+    return tiles_of
 
 
 def assert_each_element_once(tiles, kernel):
@@ -59,32 +59,32 @@ def assert_each_element_once(tiles, kernel):
 @pytest.mark.parametrize("rest", ["heights fixed; mix off", "heights fitted; mix on", "cluster 2"])
 @pytest.mark.parametrize("kernel", ["fc1", "dw1"])
 @pytest.mark.parametrize("order", ORDERS)
-def test_each_tile_comes_once(order, kernel, rest, walk):
-    assert_each_element_once(walk(kernel, f"tile 64 x 128; order {order}; {rest}", "--sms", "132"), kernel)
+def test_each_tile_comes_once(order, kernel, rest, tiles_of):
+    assert_each_element_once(tiles_of(kernel, f"tile 64 x 128; order {order}; {rest}", "--sms", "132"), kernel)
 
 
 @pytest.mark.parametrize(("kernel", "schedule"), VARIANTS)
-def test_each_tile_comes_once_under_other_schedules(kernel, schedule, walk):
-    assert_each_element_once(walk(kernel, schedule, "--sms", "132"), kernel)
+def test_each_tile_comes_once_under_other_schedules(kernel, schedule, tiles_of):
+    assert_each_element_once(tiles_of(kernel, schedule, "--sms", "132"), kernel)
 
 
 @pytest.mark.parametrize("order", ORDERS)
-def test_tiles_follow_the_loop_nest(order, walk):
+def test_tiles_follow_the_loop_nest(order, tiles_of):
     def counters(tile):
         group, top, _, left, _ = tile
         row = (top - sum(SIZES[:group])) // 64
         return [{"group": group, "band 2": row // 2, "row": row, "col": left}[loop] for loop in order.split(", ")]
 
-    tiles = walk("fc1", f"tile 64 x 128; heights fixed; mix off; cluster 1; order {order}", "--sms", "132")
+    tiles = tiles_of("fc1", f"tile 64 x 128; heights fixed; mix off; cluster 1; order {order}", "--sms", "132")
     assert tiles == sorted(tiles, key=counters)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("kernel", "schedule"), [("fc1", f"tile 64 x 128; order {o}") for o in ORDERS] + VARIANTS)
-def test_the_device_walks_the_printed_tiles(kernel, schedule, walk):
-    assert walk(kernel, schedule, "--trace") == walk(kernel, schedule)
+def test_the_device_takes_the_printed_tiles(kernel, schedule, tiles_of):
+    assert tiles_of(kernel, schedule, "--trace") == tiles_of(kernel, schedule)
 
 
 @pytest.mark.gpu
-def test_the_device_follows_the_schedule_in_a_file(walk):
-    assert walk("fc1", "", "--trace", file="swiglu.gt") == walk("fc1", "", file="swiglu.gt")
+def test_the_device_follows_the_schedule_in_a_file(tiles_of):
+    assert tiles_of("fc1", "", "--trace", file="swiglu.gt") == tiles_of("fc1", "", file="swiglu.gt")
