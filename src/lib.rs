@@ -20,8 +20,8 @@
 //! # Ok::<(), grouptile::Error>(())
 //! ```
 //!
-//! Inside, each stage is a module that knows nothing of those after it:
-//! `syntax` → `check` → `ir` (→ `grad`) → `codegen` → `backend` → [`jit`] → [`gpu`] (→ [`tune`]).
+//! A [`program::Layer`] describes a whole forward or backward pass, which [`gpu::Gpu::compile`] turns into an
+//! executable. `examples/train.rs` runs a training step that way, and `docs/architecture.md` describes the stages inside.
 
 mod backend;
 mod call;

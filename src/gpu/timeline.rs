@@ -125,7 +125,8 @@ impl Machine {
             multiplying += product.end.saturating_sub(product.start.max(*end));
             *end = product.end.max(*end);
             useful += (tile.rows.len() * tile.cols.len()) as f64 * *k as f64;
-            let area = tile.rows.len().next_multiple_of(self.row_step) * tile.cols.len().next_multiple_of(self.col_step);
+            let area =
+                tile.rows.len().next_multiple_of(self.row_step) * tile.cols.len().next_multiple_of(self.col_step);
             padded += area as f64 * (*k).max(1).next_multiple_of(self.k_step) as f64;
         }
         let whole = self.multiprocessors.max(ends.len()) as f64 * nanoseconds as f64;
@@ -159,7 +160,8 @@ mod tests {
         // Four multiprocessors for 100 ns, of which two stay idle. The first has two spans that overlap.
         let spans = [span(0, 16, 10..60), span(1, 8, 10..30), span(0, 12, 50..90)];
         let shares = |peak| {
-            let losses = Machine { multiprocessors: 4, row_step: 16, col_step: 64, k_step: 64, peak }.losses(&spans, 100);
+            let losses =
+                Machine { multiprocessors: 4, row_step: 16, col_step: 64, k_step: 64, peak }.losses(&spans, 100);
             [losses.waiting, losses.padding, losses.tail].map(|share| (400.0 * share).round())
         };
         assert_eq!(shares(None), [20.0, 25.0, 280.0]);
