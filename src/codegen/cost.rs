@@ -14,7 +14,7 @@ const SQUARE_BAND: usize = 8;
 /// A block that loads all of its tile's rows itself waits on L2, and takes so much longer than one that shares them.
 const UNSHARED_COST: f64 = 1.25;
 
-/// The weights that a small batch's GEMM fetches while it waits for the kernel ahead.
+/// The weights that a small batch's GEMM fetches into L2 ahead of their use.
 pub const PREFETCH_BYTES: usize = 16 << 20;
 
 /// The blocks in a cluster, for a product that is `blocks` wide. A block past the last column takes as long as any.

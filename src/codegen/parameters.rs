@@ -110,13 +110,16 @@ fn operands(plan: &Plan) -> Struct {
 }
 
 fn prefetch() -> Struct {
+    let pieces = Struct::new("WeightPieces")
+        .with(Pointer("const char"), "weights", "")
+        .with(U64, "matrix_stride", "in bytes")
+        .with(U32, "choices", "the matrices to fetch from")
+        .with(U32, "per_choice piece_bytes", "a lane fetches one piece");
     Struct::new("Prefetch")
         .with(Pointer("const u8"), "ids", "")
-        .with(Pointer("const char"), "weights", "")
-        .with(U64, "id_stride matrix_stride", "in bytes")
+        .with(U64, "id_stride", "in bytes")
         .with(U32, "id_bytes", "")
-        .with(U32, "choices", "the matrices to fetch from")
-        .with(U32, "pieces piece_bytes", "of each, a lane a piece")
+        .with(pieces, "own next", "of this GEMM, and of the one that follows")
 }
 
 fn scales() -> Struct {
@@ -204,6 +207,7 @@ pub fn route() -> Struct {
         .with(U32, "count", "of the choices")
         .with(U32, "top groups", "")
         .with(U32, "span", "the choices that one block places")
+        .with(U32, "cluster", "its blocks")
         .with(U32, "weight_bytes", "")
 }
 

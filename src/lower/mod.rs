@@ -7,6 +7,7 @@ mod kernel;
 mod legalize;
 mod operands;
 mod pointer_array;
+mod prefetch;
 mod quantized;
 mod reduce;
 mod routing;
@@ -96,7 +97,7 @@ impl Target<'_> {
                 let outputs: Vec<_> = outputs.iter().map(|&output| buffers.address(output)).collect();
                 return call::lower(self, &call.try_map(|_, tensor| Ok(buffers.tensor(tensor)))?, &outputs, scatter);
             }
-            Op::Route(route) => steps.push(routing::route(route, buffers, self.sms)?),
+            Op::Route(route) => steps.push(routing::route(route, buffers, self)?),
             Op::Combine(combine) => steps.extend(routing::combine(combine, buffers)),
             Op::Quantize { x, tensor_scale, to } => {
                 let (backend, x) = (backend::select(self.arch, self.environment.backend)?, buffers.tensor(x));

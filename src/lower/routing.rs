@@ -1,6 +1,6 @@
 //! The launches that sort tokens into rows, and that combine rows into tokens.
 
-use super::{Buffers, Step};
+use super::{Buffers, Kernel, Step, Target};
 use crate::Result;
 use crate::codegen::abi::{Value, record};
 use crate::codegen::helpers::{Helper, THREADS};
@@ -10,22 +10,31 @@ use crate::program::{Combine, Route};
 /// The kernel counts choices in 31 bits.
 const MAX_CHOICES: usize = 1 << 30;
 
-pub(super) fn route(route: &Route, buffers: Buffers, sms: u32) -> Result<Step> {
+/// The most blocks that every card with clusters allows in one.
+const CLUSTER: usize = 8;
+
+pub(super) fn route(route: &Route, buffers: Buffers, target: &Target) -> Result<Step> {
     let Route { ids, weights, offs, prob, tokens, choices, rows } = route;
     let (helper, count) = (Helper::Route(ids.dtype), ids.count());
     if count > MAX_CHOICES {
         refuse!(Argument, "`topk_ids` has {count} elements; the limit is {MAX_CHOICES}");
     }
-    // Every block reads all ids, so more blocks than run at once would only repeat that.
-    let span = count.div_ceil(sms as usize).max(1).next_multiple_of(helper.threads() as usize);
+    // Every cluster reads all ids, so more blocks than run at once would only repeat that.
+    let most_blocks = (target.sms as usize / CLUSTER).max(1) * CLUSTER;
+    let span = count.div_ceil(most_blocks).max(1).next_multiple_of(helper.threads() as usize);
+    let spans = count.div_ceil(span).max(1);
+    let cluster = if target.arch.number() >= 90 && spans > CLUSTER { CLUSTER } else { 1 };
     let [id_strides, weight_strides] = [ids, weights].map(|tensor| Value::from_iter(tensor.strides.iter().copied()));
     let (top, groups, weight_bytes) = (ids.shape[1], offs.count(), weights.dtype.size());
     let [ids, weights, ends, prob, tokens, choices, rows] =
         [ids, weights, offs, prob, tokens, choices, rows].map(|tensor| buffers.address(tensor.data));
     let routing = record! {
-        ids, weights, id_strides, weight_strides, ends, prob, tokens, choices, rows, count, top, groups, span, weight_bytes,
+        ids, weights, id_strides, weight_strides, ends, prob, tokens, choices, rows, count, top, groups, span, cluster,
+        weight_bytes,
     };
-    Ok(Step::helper(helper, count.div_ceil(span).max(1), routing))
+    let (kernel, blocks) = (Kernel::helper(helper), spans.next_multiple_of(cluster));
+    let cluster = (cluster > 1).then_some(cluster as u32);
+    Ok(Step::Launch { kernel, blocks, cluster, parameters: kernel.pack(&[routing]) })
 }
 
 /// As `combine.cu` numbers them.

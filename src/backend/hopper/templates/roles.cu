@@ -99,7 +99,7 @@ void {{entry}}(const __grid_constant__ Arguments arguments, const __grid_constan
   fence_barrier_init();
   cluster_arrive();
 {{#if (eq small_batch true)}}
-  if (warp == 2) prefetch_weights(operands.prefetch, p);
+  if (warp == 2) operands.prefetch.start(operands.prefetch.own, p);
   if (warp == 3 && elect_one()) {
     if (!DEQUANTIZES_A) prefetch_map(operands.a[0]);
     if (!DEQUANTIZES_B && !GATHERS_B) prefetch_map(operands.b[0]);
@@ -124,6 +124,9 @@ void {{entry}}(const __grid_constant__ Arguments arguments, const __grid_constan
   } else {
     setmaxnreg_dec<{{registers.producer}}>();
     if (warp == 8) produce(operands, p, rank);
+{{#if (eq small_batch true)}}
+    if (warp == 8) operands.prefetch.start(operands.prefetch.next, p);
+{{/if}}
     if (schedules) schedule(arguments, p);
     if (warp >= 10) epilogue_io(arguments, p, rank, warp - 10);
   }
