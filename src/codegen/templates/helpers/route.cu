@@ -40,7 +40,9 @@ enum Spans { BEFORE, OWN, AFTER };
 using Counts = u32[3][WINDOW];
 
 template <bool DENSE> DEVICE void count_keys(const Routing& r, u32 first_key, Counts& counts) {
+#pragma unroll 1
   for (u32 within = threadIdx.x; within < r.span; within += THREADS)
+#pragma unroll 1
     for (u32 first = blockIdx.x % r.cluster; first < gridDim.x; first += 8 * r.cluster) {
       u32 bins[8];  // all loads first, so that they overlap
 #pragma unroll

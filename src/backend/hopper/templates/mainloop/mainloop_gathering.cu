@@ -45,10 +45,8 @@ DEVICE Range own_lines(const WorkTile& work, u32 rank) {
 }
 DEVICE u32 offset_in_stage(Range own) { return GATHERS_B * WG_TILES * A_BYTES + own.first * 128; }
 
-// Where a row starts in the source, in bytes.
-DEVICE u32 look_up(const Gathered& operand, u32 row, u32 end) {
-  return row < end ? u32(__ldg(ptr_add(operand.index, row))) * operand.pitch : NO_ROW;
-}
+// A row's number in the source. Callers start all of their loads before they use one, or each would wait for the last.
+DEVICE u32 look_up(const Gathered& operand, u32 row, u32 end) { return row < end ? __ldg(ptr_add(operand.index, row)) : NO_ROW; }
 DEVICE u32 line_in_pass() { return threadIdx.x % 128 / 8; }
 DEVICE u32 chunk_in_line() { return threadIdx.x % 8; }
 // The offset of the 16 bytes that the thread copies in this pass, swizzled.
@@ -65,22 +63,20 @@ DEVICE void gather_tile(const Gathered& operand, const Problem& p, const WorkTil
   const u32 end = GATHERS_B ? work.tile.row + work.tile.rows : p.cols;
   u32 looked_up[PASSES];
   for_stages(p, work, [&](u32 k_tile, u32 stage, u32 offset) {
-    u32 starts[PASSES];
+    if (k_tile % 8 == 0)
 #pragma unroll
-    for (u32 pass = 0; pass < PASSES; ++pass)
-      if (k_tile % 8 == 0)
+      for (u32 pass = 0; pass < PASSES; ++pass)
         looked_up[pass] = look_up(operand, work.start + (k_tile + chunk_in_line()) * BLOCK_K + own.first + pass * LINES_PER_PASS + line_in_pass(), work.start + work.size);
-#pragma unroll
-    for (u32 pass = 0; pass < PASSES; ++pass) starts[pass] = __shfl_sync(ALL_LANES, looked_up[pass], k_tile % 8, 8) + 2 * col;
     SHARED.barriers.wait_vacant(stage);
 #pragma unroll
     for (u32 pass = 0; pass < PASSES; ++pass) {
+      const u32 row = __shfl_sync(ALL_LANES, looked_up[pass], k_tile % 8, 8);
       const bool exists = (pass + 1) * LINES_PER_PASS <= own.count || pass * LINES_PER_PASS + line_in_pass() < own.count;
 #pragma unroll
       for (u32 atom = 0; atom < ATOMS; ++atom)
         cp_async_if(exists && col + atom * ATOM < end,
                     smem_address(SHARED.pipeline + offset + offset_in_stage(own)) + atom * ATOM_BYTES + own_chunk(pass),
-                    operand.data + starts[pass] + atom * 128, starts[pass] >= NO_ROW);
+                    operand.data + (row * operand.pitch + 2 * col) + atom * 128, row == NO_ROW);
     }
     cp_async_mbarrier_arrive((GATHERS_B ? SHARED.barriers.gathered : SHARED.barriers.full)[stage % STAGES]);
   });
@@ -92,8 +88,9 @@ DEVICE void gather_tile(const Gathered& operand, const Problem& p, const WorkTil
   const u32 end = work.tile.row + min(work.tile.rows, own.first + own.count), chunks = p.k / 8;
   u32 next[PASSES];
 #pragma unroll
-  for (u32 pass = 0; pass < PASSES; ++pass)
-    next[pass] = look_up(operand, work.tile.row + own.first + pass * LINES_PER_PASS + line_in_pass(), end) + 16 * chunk_in_line();
+  for (u32 pass = 0; pass < PASSES; ++pass) next[pass] = look_up(operand, work.tile.row + own.first + pass * LINES_PER_PASS + line_in_pass(), end);
+#pragma unroll
+  for (u32 pass = 0; pass < PASSES; ++pass) next[pass] = next[pass] * operand.pitch + 16 * chunk_in_line() | next[pass] & NO_ROW;  // in bytes
   for_stages(p, work, [&](u32 k_tile, u32 stage, u32 offset) {
     SHARED.barriers.wait_vacant(stage);
 #pragma unroll
