@@ -40,9 +40,7 @@ enum Spans { BEFORE, OWN, AFTER };
 using Counts = u32[3][WINDOW];
 
 template <bool DENSE> DEVICE void count_keys(const Routing& r, u32 first_key, Counts& counts) {
-#pragma unroll 1
   for (u32 within = threadIdx.x; within < r.span; within += THREADS)
-#pragma unroll 1
     for (u32 first = blockIdx.x % r.cluster; first < gridDim.x; first += 8 * r.cluster) {
       u32 bins[8];  // all loads first, so that they overlap
 #pragma unroll
@@ -140,7 +138,7 @@ DEVICE u32 place(const Routing& r, const Choice& choice, u32 first_key, u32 next
   return next_row;
 }
 
-extern "C" __global__ __launch_bounds__(THREADS) void grouptile_route(const __grid_constant__ Routing r) {
+extern "C" __global__ __launch_bounds__(THREADS, 1) void grouptile_route(const __grid_constant__ Routing r) {
   __shared__ Counts counts;
   const u32 start = min(blockIdx.x * r.span, r.count), end = min(start + r.span, r.count);
   const bool is_dense = r.id_strides[0] == r.top && r.id_strides[1] == 1;
