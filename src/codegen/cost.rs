@@ -1,5 +1,5 @@
-//! The cost model: the choices that depend on a problem's shape. They are arguments of the launch, so they cause no
-//! compile.
+//! The cost model: the choices that depend on a problem's shape. But for [`COPIED_FROM_N`] they are arguments of the
+//! launch, and cause no compile.
 
 /// Rows of `x` that `band auto` keeps in L2 while the weights stream past.
 const BAND_BYTES: usize = 20 << 20;
@@ -13,6 +13,10 @@ const SQUARE_BAND: usize = 8;
 
 /// A block that loads all of its tile's rows itself waits on L2, and takes so much longer than one that shares them.
 const UNSHARED_COST: f64 = 1.25;
+
+/// `fc1` gathers more slowly than it loads, for each column of the product. From this width on, a sorted copy of the
+/// tokens costs less.
+pub const COPIED_FROM_N: usize = 1024;
 
 /// The weights that a small batch's GEMM fetches into L2 ahead of their use.
 pub const PREFETCH_BYTES: usize = 16 << 20;

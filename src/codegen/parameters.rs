@@ -112,7 +112,7 @@ fn operands(plan: &Plan) -> Struct {
 fn prefetch() -> Struct {
     let pieces = Struct::new("WeightPieces")
         .with(Pointer("const char"), "weights", "")
-        .with(U64, "matrix_stride", "in bytes")
+        .with(U64, "matrix_stride piece_stride", "in bytes")
         .with(U32, "choices", "the matrices to fetch from")
         .with(U32, "per_choice piece_bytes", "a lane fetches one piece");
     Struct::new("Prefetch")
@@ -204,6 +204,10 @@ pub fn route() -> Struct {
         .with(Pointer("i32"), "tokens", "each row's token")
         .with(Pointer("i32"), "choices", "each row's choice")
         .with(Pointer("i32"), "rows", "each choice's row")
+        .with(Pointer("const uint4"), "from", "the tokens")
+        .with(Pointer("uint4"), "to", "a copy with a row for each choice")
+        .with(U64, "from_pitch", "in chunks of 16 bytes")
+        .with(U32, "chunks", "of a token, or 0 for no copy")
         .with(U32, "count", "of the choices")
         .with(U32, "top groups", "")
         .with(U32, "span", "the choices that one block places")

@@ -18,7 +18,7 @@ use crate::call::Checked;
 use crate::codegen::abi::{Packed, Value};
 use crate::codegen::helpers::Helper;
 use crate::codegen::layout::{Address, Workspace};
-use crate::codegen::{KernelKey, Shape};
+use crate::codegen::{KernelKey, Shape, cost};
 use crate::common::environment::Environment;
 use crate::program::{BufferId, Op, Program, Scatter};
 use crate::quant::Quantized;
@@ -70,20 +70,29 @@ impl Target<'_> {
     /// Fuses what this target can, and lowers each operation that is left. `misalignments` are those of the first buffers.
     pub fn lower(&self, program: &mut Program, misalignments: &[u8]) -> Result<Vec<LoweredOp>> {
         let buffers = Buffers(misalignments);
-        program.fuse_gathers(|call, source| self.can_gather(call, &buffers.tensor(source)));
+        program.fuse_gathers(|call, source| self.gathers(call, &buffers.tensor(source)));
+        program.fuse_routed_copy(|copy| routing::can_copy(copy, buffers));
         program.fuse_scatters();
         program.ops.iter().map(|op| self.op(op, buffers)).collect()
     }
 
-    /// The kernel copies a row 16 bytes at a time, and counts the source's bytes in 31 bits.
-    fn can_gather(&self, call: &Call<BufferId>, source: &Tensor<Address>) -> bool {
+    /// Whether a GEMM can gather its rows, and gains by it. It copies them 16 bytes at a time, and counts the source's
+    /// bytes in 31 bits.
+    fn gathers(&self, call: &Call<BufferId>, source: &Tensor<Address>) -> bool {
         let is_addressable =
             source.data.is_aligned() && source.is_dense(0) && (1..1_000_000_000).contains(&source.count());
+        let pays = |checked: Checked<BufferId>| match (call.kernel(), KernelKey::of(&checked, self.arch)) {
+            (crate::Kernel::Fc1, Ok(key)) => {
+                key.gathers.is_none()
+                    || key.small_batch
+                    || checked.sizes.cols * call.epilogue.inputs()[0].axes.halves() < cost::COPIED_FROM_N
+            }
+            (kernel, key) => kernel == crate::Kernel::Dw1 && key.is_ok(),
+        };
         is_addressable
             && source.dtype.size() == 2
             && source.shape[1].is_multiple_of(8)
-            && matches!(call.kernel(), crate::Kernel::Fc1 | crate::Kernel::Dw1)
-            && Checked::new(call, self.environment).and_then(|checked| KernelKey::of(&checked, self.arch)).is_ok()
+            && Checked::new(call, self.environment).is_ok_and(pays)
     }
 
     fn op(&self, op: &Op, buffers: Buffers) -> Result<LoweredOp> {

@@ -17,8 +17,8 @@ pub fn lower(Prefetch { ids, next }: &Prefetch<Address>, own: Option<&Layout>, b
     }
 }
 
-/// About so many `bytes` of the first token's experts, as a piece for each lane. Weights that are copied before their
-/// use, or whose matrices overlap, are not fetched.
+/// About so many `bytes` of the first token's experts, as a piece for each lane. The pieces are spread evenly, since a
+/// GEMM ends with its slowest tile. Weights that are copied before their use, or whose matrices overlap, are not fetched.
 fn pieces(w: &Layout, bytes: usize, top: usize, lanes: usize) -> Option<Value> {
     let matrix_bytes = w.line.extent * w.col.extent * w.half.extent * w.dtype.size();
     let matrix_stride = w.batch.stride * w.dtype.size();
@@ -26,8 +26,10 @@ fn pieces(w: &Layout, bytes: usize, top: usize, lanes: usize) -> Option<Value> {
     if !is_in_place || !matrix_stride.is_multiple_of(ALIGNMENT) || !(1..=matrix_stride).contains(&matrix_bytes) {
         return None;
     }
-    let choices = bytes.div_ceil(matrix_bytes).min(top).min(32);
+    let choices = top.min(32);
     let per_choice = lanes.checked_div(choices)?;
-    let piece_bytes = matrix_bytes.min(bytes / choices).checked_div(per_choice)? / ALIGNMENT * ALIGNMENT;
-    (piece_bytes > 0).then(|| record! { weights: w.address, matrix_stride, choices, per_choice, piece_bytes })
+    let piece_stride = matrix_bytes.checked_div(per_choice)? / ALIGNMENT * ALIGNMENT;
+    let piece_bytes = piece_stride.min(bytes / lanes / ALIGNMENT * ALIGNMENT);
+    (piece_bytes > 0)
+        .then(|| record! { weights: w.address, matrix_stride, piece_stride, choices, per_choice, piece_bytes })
 }

@@ -14,27 +14,43 @@ const MAX_CHOICES: usize = 1 << 30;
 const CLUSTER: usize = 8;
 
 pub(super) fn route(route: &Route, buffers: Buffers, target: &Target) -> Result<Step> {
-    let Route { ids, weights, offs, prob, tokens, choices, rows } = route;
+    let Route { ids, weights, offs, prob, tokens, choices, rows, copy } = route;
     let (helper, count) = (Helper::Route(ids.dtype), ids.count());
     if count > MAX_CHOICES {
         refuse!(Argument, "`topk_ids` has {count} elements; the limit is {MAX_CHOICES}");
     }
-    // Every cluster reads all ids, so more blocks than run at once would only repeat that.
-    let most_blocks = (target.sms as usize / CLUSTER).max(1) * CLUSTER;
-    let span = count.div_ceil(most_blocks).max(1).next_multiple_of(helper.threads() as usize);
+    // Every cluster reads all ids, so all should run at once. Clusters this large leave up to a quarter of the card unused.
+    let most_blocks = (3 * target.sms as usize / 4 / CLUSTER).max(1) * CLUSTER;
+    let least_span = if copy.is_some() { 32 } else { helper.threads() as usize };
+    let span = count.div_ceil(most_blocks).max(1).next_multiple_of(least_span);
     let spans = count.div_ceil(span).max(1);
     let cluster = if target.arch.number() >= 90 && spans > CLUSTER { CLUSTER } else { 1 };
     let [id_strides, weight_strides] = [ids, weights].map(|tensor| Value::from_iter(tensor.strides.iter().copied()));
     let (top, groups, weight_bytes) = (ids.shape[1], offs.count(), weights.dtype.size());
     let [ids, weights, ends, prob, tokens, choices, rows] =
         [ids, weights, offs, prob, tokens, choices, rows].map(|tensor| buffers.address(tensor.data));
+    let (from, to) = copy.as_ref().map(|copy| (buffers.address(copy.from.data), buffers.address(copy.to.data))).unzip();
+    let (from_pitch, chunks) = copy.as_ref().map_or((0, 0), |copy| (copy.from.strides[0] / 8, copy.to.shape[1] / 8));
     let routing = record! {
-        ids, weights, id_strides, weight_strides, ends, prob, tokens, choices, rows, count, top, groups, span, cluster,
-        weight_bytes,
+        ids, weights, id_strides, weight_strides, ends, prob, tokens, choices, rows, from, to, from_pitch, chunks,
+        count, top, groups, span, cluster, weight_bytes,
     };
     let (kernel, blocks) = (Kernel::helper(helper), spans.next_multiple_of(cluster));
     let cluster = (cluster > 1).then_some(cluster as u32);
     Ok(Step::Launch { kernel, blocks, cluster, parameters: kernel.pack(&[routing]) })
+}
+
+/// Whether a routing's kernel can make this copy. It counts the chunks in 32 bits.
+pub(super) fn can_copy(copy: &Combine, buffers: Buffers) -> bool {
+    moves_chunks(copy, buffers) && copy.from.count() / 8 <= i32::MAX as usize
+}
+
+/// Whether all rows can be read and written in chunks of eight 16-bit elements.
+fn moves_chunks(combine: &Combine, buffers: Buffers) -> bool {
+    let (from, to) = (buffers.tensor(&combine.from), &combine.to);
+    let is_chunked =
+        from.data.is_aligned() && from.strides[1] == 1 && (from.strides[0] | to.shape[1]).is_multiple_of(8);
+    is_chunked && from.dtype == to.dtype && from.dtype.size() == 2 && combine.addend.is_none() && combine.terms() > 0
 }
 
 /// As `combine.cu` numbers them.
@@ -47,10 +63,8 @@ enum Mode {
 
 pub(super) fn combine(combine: &Combine, buffers: Buffers) -> Option<Step> {
     let (from, to, width) = (buffers.tensor(&combine.from), buffers.tensor(&combine.to), combine.to.shape[1]);
-    let is_chunked = from.data.is_aligned() && from.strides[1] == 1 && (from.strides[0] | width).is_multiple_of(8);
-    let is_plain = from.dtype == to.dtype && from.dtype.size() == 2 && combine.addend.is_none() && combine.terms() > 0;
     let (mode, index) = match &combine.inverse {
-        _ if !is_chunked || !is_plain => (Mode::Elements, combine.index.as_ref()),
+        _ if !moves_chunks(combine, buffers) => (Mode::Elements, combine.index.as_ref()),
         Some(inverse) => (Mode::Scatter, Some(inverse)),
         None => (Mode::Chunks, combine.index.as_ref()),
     };

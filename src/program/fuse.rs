@@ -1,6 +1,6 @@
 //! Passes that leave a copy of rows to the kernel before or after it. Only the GPU runs them.
 
-use super::{BufferId, Op, Program, Scatter};
+use super::{BufferId, Combine, Op, Program, Scatter};
 use crate::call::{Gather, Operands, Side};
 use crate::{Call, Operand, Tensor};
 
@@ -27,6 +27,17 @@ impl Program {
                 **call = fused;
                 self.ops.remove(at - 1);
             }
+        }
+    }
+
+    /// Leaves a copy of the tokens that follows their routing to the routing's kernel, if `can_copy` accepts it.
+    pub(crate) fn fuse_routed_copy(&mut self, can_copy: impl Fn(&Combine) -> bool) {
+        if let [Op::Route(route), Op::Combine(copy), ..] = &mut self.ops[..]
+            && copy.gathers().is_some_and(|index| index.data == route.tokens.data)
+            && can_copy(copy)
+        {
+            route.copy = Some(Box::new(copy.clone()));
+            self.ops.remove(1);
         }
     }
 

@@ -43,7 +43,7 @@ pub fn forward(b: &mut Builder, saves: bool) -> Result<()> {
         rows: b.program.dense(INDEX, &ids.shape),
     };
     let Routing { offs, prob, tokens, choices, rows } = routing.clone();
-    b.program.ops.push(Op::Route(Route { ids, weights, offs, prob, tokens, choices, rows }));
+    b.program.ops.push(Op::Route(Route { ids, weights, offs, prob, tokens, choices, rows, copy: None }));
     mlp::forward(b, Some(&routing), saves)?;
     if saves {
         let top = Some(routing.top());

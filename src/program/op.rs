@@ -51,6 +51,8 @@ pub struct Route {
     pub choices: Tensor<BufferId>,
     /// `[tokens, top]`: each choice's row.
     pub rows: Tensor<BufferId>,
+    /// A gather of the tokens by `tokens`, which a pass has left to this kernel.
+    pub copy: Option<Box<Combine>>,
 }
 
 /// Row `i` of `to` is the sum of the rows `index[i, :]` of `from + addend`, taken in that order in float32 (float64
@@ -85,7 +87,9 @@ impl Op {
             Self::Call { call, scatter, .. } => {
                 ids(call.tensors()).into_iter().chain(scatter.map(|scatter| scatter.index)).collect()
             }
-            Self::Route(route) => ids([&route.ids, &route.weights]),
+            Self::Route(route) => {
+                ids([&route.ids, &route.weights].into_iter().chain(route.copy.as_ref().map(|copy| &copy.from)))
+            }
             Self::Combine(Combine { from, addend, index, inverse, .. }) => {
                 ids([from].into_iter().chain(addend).chain(index).chain(inverse))
             }
@@ -97,7 +101,9 @@ impl Op {
     pub fn writes(&self) -> Vec<BufferId> {
         match self {
             Self::Call { outputs, .. } => outputs.clone(),
-            Self::Route(route) => ids([&route.offs, &route.prob, &route.tokens, &route.choices, &route.rows]),
+            Self::Route(Route { offs, prob, tokens, choices, rows, copy, .. }) => {
+                ids([offs, prob, tokens, choices, rows].into_iter().chain(copy.as_ref().map(|copy| &copy.to)))
+            }
             Self::Combine(Combine { to, .. }) | Self::Dequantize { to, .. } => vec![to.data],
             Self::Quantize { to, .. } => ids(to.parts()),
         }

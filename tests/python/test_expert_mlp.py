@@ -101,7 +101,7 @@ def test_a_step_is_six_gemms():
 def test_sums_add_only_small_kernels(extras, passes):
     counts = kinds(launched(Mlp(SWIGLU, "cuda", extras=extras)))
     assert counts.pop("sum_slots") > 0
-    assert counts == Counter(rows=4, wgrad=2, apply=passes)
+    assert counts == Counter(rows=4, wgrad=2, apply=passes, combine=passes)  # that adds the two shares of `dprob`
 
 
 @pytest.mark.gpu

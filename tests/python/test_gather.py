@@ -48,7 +48,7 @@ def copying(ids, leaves, **options):
     "schedule", ["", "tile 48 x 256; cluster 2; stages 3", "tile 128 x 128; heights fixed", "cluster 1"]
 )
 def test_the_bits_are_those_of_sorted_copies(schedule, contiguous):
-    for sizes in [(1, 8, 8), (700, 328, 136), (333, 64, 200), (90, 36, 24), (2000, 512, 64)]:
+    for sizes in [(1, 8, 8), (700, 328, 136), (333, 64, 200), (90, 36, 24), (2000, 512, 64), (900, 72, 512)]:
         ids, leaves = problem(*sizes, contiguous)
         assert_identical(gathering(ids, leaves, schedule=schedule), copying(ids, leaves, schedule=schedule))
 

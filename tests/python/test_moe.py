@@ -8,7 +8,19 @@ import pytest
 import torch
 
 import grouptile as gt
-from layers import FFN, GROUPS, HIDDEN, TOP, assert_identical, assert_near, batch, experts, plain_moe, step, with_gradients
+from layers import (
+    FFN,
+    GROUPS,
+    HIDDEN,
+    TOP,
+    assert_identical,
+    assert_near,
+    batch,
+    experts,
+    plain_moe,
+    step,
+    with_gradients,
+)
 
 SCALED = """epilogue scaled(acc[row, 2*col], scale[group], shift[col] = 0, gain = 1) {
     let gate, up = acc

@@ -24,4 +24,4 @@ def test_a_whole_step_with_atomics(device):
 def test_these_steps_reach_every_kind_of_kernel():
     with gt.record() as launches:
         Mlp(SWIGLU, "cuda", SIZES["ragged"], k=100, cols=36).check()
-    assert {launch.kind for launch in launches} == {"rows", "wgrad", "apply", "sum_slots", "repack"}
+    assert {launch.kind for launch in launches} == {"rows", "wgrad", "apply", "sum_slots", "combine", "repack"}

@@ -72,8 +72,9 @@ def test_the_sum_follows_the_order_of_the_ids(top, hidden, dtype, device):
 
 
 @pytest.mark.gpu
-def test_a_step_is_at_most_11_launches_and_all_are_ours():
-    layer = gt.nn.Experts(8, 256, 128, device="cuda", dtype=torch.bfloat16, schedule="backend hopper")
+@pytest.mark.parametrize("ffn", [128, 512])
+def test_a_step_is_at_most_11_launches_and_all_are_ours(ffn):
+    layer = gt.nn.Experts(8, 256, ffn, device="cuda", dtype=torch.bfloat16, schedule="backend hopper")
     tokens = torch.randn(500, 256, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     ids, weights = torch.randint(8, (500, 2), device="cuda"), torch.rand(500, 2, device="cuda", requires_grad=True)
     for _ in range(2):
@@ -82,3 +83,18 @@ def test_a_step_is_at_most_11_launches_and_all_are_ours():
             torch.cuda.synchronize()
     names = [event.name for event in trace.events() if event.device_type.name == "CUDA"]
     assert 6 <= len(names) <= 11 and all(name.startswith("grouptile_") for name in names), names
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("count", "top", "groups"), [(70, 3, 2), (40, 43, 5), (9001, 7, 6), (9000, 4, 1030)])
+def test_a_wide_layer_has_its_tokens_copied_as_they_are_routed(count, top, groups):
+    torch.manual_seed(0)
+    room, w1, w2 = (
+        torch.randn(shape, device="cuda").bfloat16() for shape in [(count, 56), (groups, 1024, 24), (groups, 8, 1024)]
+    )
+    ids, weights = torch.randint(-1, groups, (count, top), device="cuda"), torch.rand(count, top, device="cuda")
+    with gt.record() as launches:
+        got = gt.moe(room[:, 8:32], w1, w2, ids, weights, gt.relu)
+    assert [launch.kind for launch in launches] == ["route", "rows", "rows", "combine"]
+    misaligned = room.flatten().roll(1).view_as(room)[:, 9:33]  # these are copied by a kernel of their own
+    assert_identical(got, gt.moe(misaligned, w1, w2, ids, weights, gt.relu))

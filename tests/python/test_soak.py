@@ -288,7 +288,8 @@ def test_20000_launches_give_no_wrong_value_touch_no_guard_and_leak_nothing(monk
         host, heap, tensors, device = (after - before for before, after in zip(warm, memory()))
     kernels, samples = set().union(*(worker.keys for worker in workers)), sum(worker.samples for worker in workers)
     print(f"{len(kernels)} kernels, {samples} samples; bytes grown: {host=}, {heap=}, {tensors=}, {device=}")
-    assert len(kernels) <= len(kinds()) + 6  # `moe` has up to three GEMMs, and there are four helpers
+    # `moe` has three GEMMs (`fc1` may gather) and their versions for small batches, and there are four helpers.
+    assert len(kernels) <= len(kinds()) - 1 + 2 * 3 + 4
     assert host < 16 * MIB
     assert heap < 2 * MIB
     assert tensors <= 0

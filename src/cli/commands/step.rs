@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use crate::cli::arguments::{Contiguous, Shared, Step};
 use crate::cli::io::console;
 use crate::cli::job;
-use crate::codegen::KernelKey;
+use crate::codegen::{KernelKey, cost};
 use crate::common::environment::Environment;
 use crate::common::error::{hint, refuse};
 use crate::jit::{self, Cache, Compiled, Origin};
@@ -130,11 +130,16 @@ impl<'a> Trainer<'a> {
             Types { parameters: DType::F32, weights: master, ..usual },
             Types { parameters: DType::F32, prob: dtype, ..usual },
         ];
-        for (types, operation, rows) in cases.into_iter().flat_map(|types| {
-            [(types, Operation::Mlp, MANY_ROWS), (types, Operation::Moe, MANY_ROWS), (types, Operation::Moe, 1)]
-        }) {
-            let (layer, (arguments, wanted)) =
-                (Layer::new(operation, &self.activation, self.options.clone()), self.call(operation, types, rows));
+        let cols = job::any_width(self.shared.pairs);
+        let calls = [
+            (Operation::Mlp, MANY_ROWS, cols),
+            (Operation::Moe, MANY_ROWS, cols),
+            (Operation::Moe, MANY_ROWS, cols * cost::COPIED_FROM_N),
+            (Operation::Moe, 1, cols),
+        ];
+        for (types, (operation, rows, cols)) in cases.into_iter().flat_map(|types| calls.map(|call| (types, call))) {
+            let layer = Layer::new(operation, &self.activation, self.options.clone());
+            let (arguments, wanted) = self.call(operation, types, rows, cols);
             let training = match layer.program(Pass::Training, &arguments, &[]) {
                 // `moe` cannot make every call that `expert_mlp` can.
                 Err(_) if operation == Operation::Moe => continue,
@@ -161,8 +166,8 @@ impl<'a> Trainer<'a> {
     }
 
     /// The arguments of a call, and the gradients that it needs.
-    fn call(&self, operation: Operation, types: Types, rows: usize) -> (Bindings<()>, Vec<Wanted>) {
-        let (act, cols, is_moe) = (&self.activation, job::any_width(self.shared.pairs), operation == Operation::Moe);
+    fn call(&self, operation: Operation, types: Types, rows: usize, cols: usize) -> (Bindings<()>, Vec<Wanted>) {
+        let (act, is_moe) = (&self.activation, operation == Operation::Moe);
         let (n, ffn) = (cols * act.inputs()[0].axes.halves(), cols * act.outputs()[0].axes.halves());
         let (mut arguments, mut wanted) = (Bindings::default(), Vec::new());
         // The options call a tensor `shown`.
@@ -234,6 +239,6 @@ impl<'a> Trainer<'a> {
     }
 }
 
-/// Sizes do not reach a kernel's text, but for whether a batch is small.
+/// Sizes do not reach a kernel's text, but for whether a batch is small and whether `fc1` gathers.
 const MANY_ROWS: usize = KernelKey::SMALL_BATCH_ROWS + 1;
 const HIDDEN: usize = 128;

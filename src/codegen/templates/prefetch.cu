@@ -18,7 +18,7 @@ struct Prefetch {
     if (piece >= of.choices * of.per_choice) return;
     const u8* id = ids + piece / of.per_choice * id_stride;
     const u32 group = __ldcg(id) | (id_bytes > 1 ? __ldcg(id + 1) << 8 : 0);  // a wrong one would only waste time
-    const char* from = of.weights + group * of.matrix_stride + piece % of.per_choice * of.piece_bytes;
+    const char* from = of.weights + group * of.matrix_stride + piece % of.per_choice * of.piece_stride;
     if (group < p.groups) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(of.piece_bytes) : "memory");
 #endif
   }
