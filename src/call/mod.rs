@@ -27,7 +27,9 @@ pub struct Call<D> {
     /// The distance in bytes of each group's matrix from its tensor's address, if they are not stacked.
     pub(crate) group_offsets: Option<Vec<usize>>,
     pub(crate) gather: Option<Gather<D>>,
-    pub(crate) prefetch: Option<Prefetch<D>>,
+    /// For a row GEMM after a routing: the `[tokens, top]` ids, which were written before the kernel ahead of it began.
+    /// They are only a hint of the weights that it will read.
+    pub(crate) chosen: Option<Tensor<D>>,
     /// How it is to be run.
     pub options: Options,
 }
@@ -63,15 +65,6 @@ pub(crate) enum Side {
 pub(crate) struct Gather<D> {
     pub side: Side,
     pub index: Tensor<D>,
-}
-
-/// For a row GEMM after a routing: hints of the weights that will be read. They change no result.
-#[derive(Clone, Debug)]
-pub(crate) struct Prefetch<D> {
-    /// `[tokens, top]`, written before the kernel ahead of this one began.
-    pub ids: Tensor<D>,
-    /// The stacked weights of the GEMM that follows.
-    pub next: Option<Tensor<D>>,
 }
 
 #[derive(Clone, Debug)]
@@ -114,7 +107,7 @@ impl<D> Call<D> {
             wanted: None,
             group_offsets: None,
             gather: None,
-            prefetch: None,
+            chosen: None,
             options: Options::default(),
         }
     }
@@ -223,16 +216,10 @@ impl<D> Call<D> {
             Some(Gather { side, index }) => Some(Gather { side: *side, index: convert("index", index)? }),
             None => None,
         };
-        let prefetch = match &self.prefetch {
-            Some(Prefetch { ids, next }) => Some(Prefetch {
-                ids: convert("topk_ids", ids)?,
-                next: next.as_ref().map(|next| convert("w2", next)).transpose()?,
-            }),
-            None => None,
-        };
+        let chosen = self.chosen.as_ref().map(|ids| convert("topk_ids", ids)).transpose()?;
         let (epilogue, wanted, options) = (self.epilogue.clone(), self.wanted.clone(), self.options.clone());
         let (names, group_offsets) = (self.names, self.group_offsets.clone());
-        Ok(Call { epilogue, operands, offs, inputs, wanted, names, group_offsets, gather, prefetch, options })
+        Ok(Call { epilogue, operands, offs, inputs, wanted, names, group_offsets, gather, chosen, options })
     }
 
     /// All that it reads.

@@ -18,8 +18,8 @@ const UNSHARED_COST: f64 = 1.25;
 /// tokens costs less.
 pub const COPIED_FROM_N: usize = 1024;
 
-/// The weights that a small batch's GEMM fetches into L2 ahead of their use.
-pub const PREFETCH_BYTES: usize = 16 << 20;
+/// The weights that a small batch's GEMM fetches while it waits for the kernel ahead.
+pub const PREFETCH_BYTES: usize = 12 << 20;
 
 /// The blocks in a cluster, for a product that is `blocks` wide. A block past the last column takes as long as any.
 pub fn cluster(blocks: usize) -> u32 {

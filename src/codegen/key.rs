@@ -146,7 +146,7 @@ impl KernelKey {
             lines,
             pointer_array,
             gathers,
-            small_batch: call.prefetch.is_some() && checked.sizes.rows <= Self::SMALL_BATCH_ROWS * checked.sizes.groups,
+            small_batch: call.chosen.is_some() && checked.sizes.rows <= Self::SMALL_BATCH_ROWS * checked.sizes.groups,
             trace: call.options.trace,
         };
         for output in 0..key.outputs.len() {

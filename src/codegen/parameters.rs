@@ -110,16 +110,13 @@ fn operands(plan: &Plan) -> Struct {
 }
 
 fn prefetch() -> Struct {
-    let pieces = Struct::new("WeightPieces")
-        .with(Pointer("const char"), "weights", "")
-        .with(U64, "matrix_stride piece_stride", "in bytes")
-        .with(U32, "choices", "the matrices to fetch from")
-        .with(U32, "per_choice piece_bytes", "a lane fetches one piece");
     Struct::new("Prefetch")
         .with(Pointer("const u8"), "ids", "")
-        .with(U64, "id_stride", "in bytes")
+        .with(Pointer("const char"), "weights", "")
+        .with(U64, "id_stride matrix_stride piece_stride", "in bytes")
         .with(U32, "id_bytes", "")
-        .with(pieces, "own next", "of this GEMM, and of the one that follows")
+        .with(U32, "choices", "the matrices to fetch from")
+        .with(U32, "pieces piece_bytes", "of each, a block a piece")
 }
 
 fn scales() -> Struct {

@@ -7,7 +7,6 @@ mod kernel;
 mod legalize;
 mod operands;
 mod pointer_array;
-mod prefetch;
 mod quantized;
 mod reduce;
 mod routing;

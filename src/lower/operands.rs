@@ -2,11 +2,11 @@
 
 use super::convert::Source;
 use super::legalize::Legalizer;
-use super::{prefetch, quantized};
+use super::quantized;
 use crate::call::{Checked, Gather, Operands, Side};
 use crate::codegen::abi::{Value, record};
 use crate::codegen::layout::{ALIGNMENT, Address, Layout};
-use crate::codegen::{Form, Shape};
+use crate::codegen::{Form, Shape, cost};
 use crate::common::error::refuse;
 use crate::quant::Quantized;
 use crate::{Operand, Pairs, Result, Tensor};
@@ -31,9 +31,8 @@ pub fn lower(
     let layouts = [both[0].0, both[1].0];
     let [a, b] = plan.key.backend.operand_descriptors(plan, shape, &layouts);
     let mut fields = vec![("a", a), ("b", b)];
-    if let Some(hints) = checked.call.prefetch.as_ref().filter(|_| plan.key.small_batch) {
-        let own = checked.call.group_offsets.is_none().then_some(&layouts[0]);
-        fields.push(("prefetch", prefetch::lower(hints, own, shape.blocks)));
+    if let Some(ids) = checked.call.chosen.as_ref().filter(|_| plan.key.small_batch) {
+        fields.push(("prefetch", prefetch(ids, &layouts[0], shape, checked.call.group_offsets.is_none())));
     }
     if let Some(Gather { side, index }) = checked.call.gather.as_ref().filter(|_| plan.key.gathers.is_some()) {
         let Layout { address, col, dtype, .. } = layouts[*side as usize];
@@ -43,6 +42,23 @@ pub fn lower(
         fields.push(("quantized", quantized.collect::<Result<_>>()?));
     }
     Ok(Some(Value::Record(fields.into_iter().map(|(name, value)| (name.to_owned(), value)).collect())))
+}
+
+/// The kernel's `Prefetch`: a piece of one of the first token's experts for each block. It fetches nothing unless the
+/// weights are a stack that the kernel reads where it lies.
+fn prefetch(ids: &Tensor<Address>, w: &Layout, shape: &Shape, is_stack: bool) -> Value {
+    let matrix_bytes = w.line.extent * w.col.extent * w.half.extent * w.dtype.size();
+    let matrix_stride = w.batch.stride * w.dtype.size();
+    let choices = ids.shape[1].min(ids.count()).min(shape.blocks);
+    if !is_stack || !matches!(w.address, Address::Buffer { .. }) || matrix_stride < matrix_bytes || choices == 0 {
+        return Value::Zeros;
+    }
+    let pieces = shape.blocks / choices;
+    let piece_stride = matrix_bytes / pieces;
+    record! {
+        ids: ids.data, weights: w.address, id_stride: ids.strides[1] * ids.dtype.size(), matrix_stride, piece_stride,
+        id_bytes: ids.dtype.size(), choices, pieces, piece_bytes: piece_stride.min(cost::PREFETCH_BYTES / shape.blocks),
+    }
 }
 
 struct Readier<'a, 'b> {

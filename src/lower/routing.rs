@@ -10,8 +10,11 @@ use crate::program::{Combine, Route};
 /// The kernel counts choices in 31 bits.
 const MAX_CHOICES: usize = 1 << 30;
 
-/// The most blocks that every card with clusters allows in one.
-const CLUSTER: usize = 8;
+/// The blocks that share the counting of a large batch. Larger clusters would leave more multiprocessors unused.
+const CLUSTER: usize = 4;
+
+/// Up to so many ids, a block has all of its loads in flight at once, and a cluster would only add waits.
+const COUNTED_ALONE: usize = 8192;
 
 pub(super) fn route(route: &Route, buffers: Buffers, target: &Target) -> Result<Step> {
     let Route { ids, weights, offs, prob, tokens, choices, rows, copy } = route;
@@ -19,12 +22,11 @@ pub(super) fn route(route: &Route, buffers: Buffers, target: &Target) -> Result<
     if count > MAX_CHOICES {
         refuse!(Argument, "`topk_ids` has {count} elements; the limit is {MAX_CHOICES}");
     }
-    // Every cluster reads all ids, so all should run at once. Clusters this large leave up to a quarter of the card unused.
-    let most_blocks = (3 * target.sms as usize / 4 / CLUSTER).max(1) * CLUSTER;
-    let least_span = if copy.is_some() { 32 } else { helper.threads() as usize };
-    let span = count.div_ceil(most_blocks).max(1).next_multiple_of(least_span);
+    // Every cluster reads all ids, so all should run at once. An eighth of the card may have no room for a whole one.
+    let most_blocks = (7 * target.sms as usize / 8 / CLUSTER).max(1) * CLUSTER;
+    let span = count.div_ceil(most_blocks).max(if copy.is_some() { 32 } else { helper.threads() as usize });
     let spans = count.div_ceil(span).max(1);
-    let cluster = if target.arch.number() >= 90 && spans > CLUSTER { CLUSTER } else { 1 };
+    let cluster = if target.arch.number() >= 90 && count > COUNTED_ALONE { CLUSTER } else { 1 };
     let [id_strides, weight_strides] = [ids, weights].map(|tensor| Value::from_iter(tensor.strides.iter().copied()));
     let (top, groups, weight_bytes) = (ids.shape[1], offs.count(), weights.dtype.size());
     let [ids, weights, ends, prob, tokens, choices, rows] =

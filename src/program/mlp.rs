@@ -2,8 +2,8 @@
 
 use super::builder::{Builder, Inputs, Symbol, dtype_of, passing, row_axis};
 use super::moe::Routing;
-use super::{Binding, BufferId, single};
-use crate::call::{Argument, Prefetch};
+use super::{BufferId, single};
+use crate::call::Argument;
 use crate::common::error::refuse;
 use crate::quant::Precision;
 use crate::{Call, DType, Epilogue, Kernel, Operand, Result, Tensor};
@@ -119,11 +119,8 @@ impl<'a> Mlp<'a> {
         if self.routing.is_some() { "tokens" } else { "x" }
     }
 
-    /// `next` is the weights of the GEMM that follows, if any.
-    fn prefetch(&self, b: &Builder, next: Option<&Binding<BufferId>>) -> Result<Option<Prefetch<BufferId>>> {
-        let next = next.filter(|w| matches!(w, Binding::Operand(_))).and_then(|w| w.tensors().next());
-        let next = next.filter(|w| w.shape.len() == 3).cloned();
-        self.routing.map(|_| Ok(Prefetch { ids: b.arguments.tensor("topk_ids")?.clone(), next })).transpose()
+    fn chosen(&self, b: &Builder) -> Result<Option<Symbol>> {
+        self.routing.map(|_| b.arguments.tensor("topk_ids").cloned()).transpose()
     }
 
     /// The sorted rows that `w1` multiplies, and their name.
@@ -151,7 +148,7 @@ impl<'a> Mlp<'a> {
         let epilogue = if saves { self.expert.keeping_product() } else { self.expert.clone() };
         let (dtype, w1) = (dtype_of(&x.1), b.arguments.required("w1")?.clone());
         let mut call = b.linear(Kernel::Fc1, &epilogue, x, ("w1", w1), &self.offs)?;
-        (call.inputs, call.prefetch) = (self.inputs[0].clone(), self.prefetch(b, b.arguments.get("w2"))?);
+        (call.inputs, call.chosen) = (self.inputs[0].clone(), self.chosen(b)?);
         let (h, further) = epilogue.outputs().split_first().expect("an epilogue has an output");
         let usual = b.layer.options.precision.map(Precision::activations).filter(|format| !format.has_tensor_scale());
         let call = match h.format.or(usual) {
@@ -166,7 +163,7 @@ impl<'a> Mlp<'a> {
     fn fc2(&self, b: &mut Builder, h: Operand<BufferId>, dtype: DType) -> Result<Symbol> {
         let w2 = b.arguments.required("w2")?.clone();
         let mut call = b.linear(Kernel::Fc2, &Epilogue::fc2(), ("act(x @ w1.T)", h), ("w2", w2), &self.offs)?;
-        call.prefetch = self.prefetch(b, None)?;
+        call.chosen = self.chosen(b)?;
         b.output_of("fc2", passing(call, self.inputs[1].clone()).output("y", Some(dtype)))
     }
 

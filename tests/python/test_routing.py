@@ -35,7 +35,18 @@ def assert_stably_sorted(ids, groups, dtype=torch.float32):
 
 @pytest.mark.parametrize(
     ("tokens", "top", "groups"),
-    [(0, 2, 3), (5, 0, 3), (1, 8, 128), (33, 1, 1), (129, 8, 1023), (128, 8, 1024), (700, 11, 4096), (8192, 8, 64)],
+    [
+        (0, 2, 3),
+        (5, 0, 3),
+        (1, 8, 128),
+        (4, 8, 2),
+        (3, 5, 2000),
+        (33, 1, 1),
+        (129, 8, 1023),
+        (128, 8, 1024),
+        (700, 11, 4096),
+        (8192, 8, 64),
+    ],
 )
 def test_the_sort_is_stable(tokens, top, groups, device):
     torch.manual_seed(0)

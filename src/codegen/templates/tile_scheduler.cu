@@ -90,11 +90,17 @@ struct TileScheduler {
   DEVICE TileScheduler(const Problem& p, u32 clusters) : light{}, heavy{} {
     u32 lights = heavies = max_row_tiles = 0;
     bool valid = true;
-#pragma unroll 4
-    for (u32 group = lane_id(); group < p.groups; group += 32) {
-      u32 start = start_of(p, group), end = start_of(p, group + 1), rows = row_tiles_of(p, end - start);
-      lights += is_light(end - start) ? rows : 0, heavies += is_light(end - start) ? 0 : rows;
-      max_row_tiles = max(max_row_tiles, rows), valid &= is_valid_range(p, start, end);
+#pragma unroll 1
+    for (u32 first = lane_id(); first - lane_id() < p.groups; first += 4 * 32) {
+      u32 starts[4], ends[4];  // all loads first, so that they overlap
+#pragma unroll
+      for (u32 i = 0; i < 4; ++i) starts[i] = start_of(p, first + 32 * i), ends[i] = start_of(p, first + 32 * i + 1);
+#pragma unroll
+      for (u32 i = 0; i < 4; ++i) {
+        const u32 size = ends[i] - starts[i], rows = first + 32 * i < p.groups ? row_tiles_of(p, size) : 0;
+        lights += is_light(size) ? rows : 0, heavies += is_light(size) ? 0 : rows;
+        max_row_tiles = max(max_row_tiles, rows), valid &= is_valid_range(p, starts[i], ends[i]);
+      }
     }
     lights = __reduce_add_sync(ALL_LANES, lights) * p.col_tiles, heavies = __reduce_add_sync(ALL_LANES, heavies) * p.col_tiles;
     max_row_tiles = __reduce_max_sync(ALL_LANES, max_row_tiles), valid = __all_sync(ALL_LANES, valid);

@@ -40,7 +40,6 @@ DEVICE void mbarrier_arrive_at(u32 rank, Barrier& barrier) {
 }
 DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait;" ::: "memory"); }
 
 // TMA coordinates, innermost first. Every tensor map has five dimensions, except that of a K-major B, which has two.
 struct Coordinates { u32 a, b, c, d, e; };

@@ -1,6 +1,8 @@
 // ---- The roles ----
 
 constexpr u32 CLAIM_AHEAD = 6;  // the next tile is claimed this many stages before it is needed
+// Two stages that are loaded together read 256 neighbouring bytes of each weight row, which memory serves faster.
+constexpr bool LOADS_IN_PAIRS = SMALL_BATCH && STAGES >= 6;
 
 DEVICE void schedule(const Arguments& arguments, const Problem& p) {
   const u32 clusters = gridDim.x >> (p.cluster - 1);
@@ -28,7 +30,7 @@ DEVICE void produce(const Operands& operands, const Problem& p, u32 rank) {
   u64 held = 0;  // the KiB that each stage in flight will give back: a byte each, the newest lowest
   for (u32 number = 0;; ++number) {
     const WorkTile work = fetch_work(number);
-    if (!work.tile.rows) return griddep_launch();
+    if (!work.tile.rows) break;
     const u32 bytes = stage_bytes(work.height()), k_tiles = work.k_tiles(p);
     const TmaProducer tma(operands, p, work, rank);
     const Mainloop::ScaleProducer scales(operands, p, work, rank);
@@ -37,7 +39,7 @@ DEVICE void produce(const Operands& operands, const Problem& p, u32 rank) {
       if (k_tile == max(k_tiles, CLAIM_AHEAD) - CLAIM_AHEAD && rank == 0 && elect_one()) mbarrier_arrive(SHARED.barriers.work_wanted);
       u32 need = bytes;
       if (offset + bytes > PIPELINE_BYTES) need += PIPELINE_BYTES - offset, offset = 0;
-      for (; room < need || stage - retired == STAGES; ++retired) {
+      for (const u32 slots = LOADS_IN_PAIRS && k_tile % 2 == 0 ? 2 : 1; room < need || stage - retired + slots > STAGES; ++retired) {
         room += (u32(held >> 8 * (stage - retired - 1)) & 255) << 10;
         mbarrier_wait(SHARED.barriers.empty[retired % STAGES], retired / STAGES);
       }
@@ -46,6 +48,10 @@ DEVICE void produce(const Operands& operands, const Problem& p, u32 rank) {
       scales.load(p, work, k_tile, stage, SHARED.pipeline + offset + bytes);
     }
   }
+  griddep_launch();
+  // The block must not exit while the other still signals its barriers or copies from its stages.
+#pragma unroll 1
+  for (; retired < stage; ++retired) mbarrier_wait(SHARED.barriers.empty[retired % STAGES], retired / STAGES);
 }
 
 DEVICE void consume(const Arguments& arguments, const Operands& operands, const Problem& p, u32 rank, u32 consumer, u32 warp) {
@@ -99,7 +105,7 @@ void {{entry}}(const __grid_constant__ Arguments arguments, const __grid_constan
   fence_barrier_init();
   cluster_arrive();
 {{#if (eq small_batch true)}}
-  if (warp == 2) operands.prefetch.start(operands.prefetch.own, p);
+  if (warp == 2) prefetch_weights(operands.prefetch, p);
   if (warp == 3 && elect_one()) {
     if (!DEQUANTIZES_A) prefetch_map(operands.a[0]);
     if (!DEQUANTIZES_B && !GATHERS_B) prefetch_map(operands.b[0]);
@@ -124,12 +130,7 @@ void {{entry}}(const __grid_constant__ Arguments arguments, const __grid_constan
   } else {
     setmaxnreg_dec<{{registers.producer}}>();
     if (warp == 8) produce(operands, p, rank);
-{{#if (eq small_batch true)}}
-    if (warp == 8) operands.prefetch.start(operands.prefetch.next, p);
-{{/if}}
     if (schedules) schedule(arguments, p);
     if (warp >= 10) epilogue_io(arguments, p, rank, warp - 10);
   }
-  __syncwarp();
-  cluster_sync();  // another block may still signal this one's barriers
 }

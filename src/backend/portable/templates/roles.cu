@@ -22,7 +22,7 @@ void {{entry}}(const __grid_constant__ Arguments arguments, const __grid_constan
     const __grid_constant__ Operands operands) {
   const u32 warp = uniform(threadIdx.x / 32);
 {{#if (eq small_batch true)}}
-  if (warp == 1) operands.prefetch.start(operands.prefetch.own, p);
+  if (warp == 1) prefetch_weights(operands.prefetch, p);
   griddep_wait();
   griddep_launch();
 {{else}}
@@ -34,7 +34,7 @@ void {{entry}}(const __grid_constant__ Arguments arguments, const __grid_constan
   for (u32 current = 0;; current ^= 1) {
     __syncthreads();
     const WorkTileInfo& work = SHARED.work[current];  // read where it is needed, so that it takes no registers in between
-    if (!uniform(work.tile.rows)) break;
+    if (!uniform(work.tile.rows)) return;
     const TileTimer timer(arguments, own_wg_tile(work.tile), k_of(p, work));
     timer.mark(arguments, BEGAN);
     const Mainloop mainloop{operands, p, work, smem_address(SHARED.pipeline), warp % 4};
@@ -51,7 +51,4 @@ void {{entry}}(const __grid_constant__ Arguments arguments, const __grid_constan
     run_epilogue(arguments, p, tile, pipeline, warp % 4, mainloop.fragments(acc));
     timer.mark(arguments, FINISHED);
   }
-{{#if (eq small_batch true)}}
-  if (warp == 1) operands.prefetch.start(operands.prefetch.next, p);
-{{/if}}
 }

@@ -106,6 +106,10 @@ struct Choice {
   DEVICE Choice(const Routing& r, u32 number, u32 end) : number(number) {
     if (number < end) key = r.key_of<false>(number), weight = load_bits(r.weights, r.weight_bytes, r.offset_of(number, r.weight_strides));
   }
+  DEVICE void store(const Routing& r, u32 row) const {
+    r.rows[number] = row, r.choices[row] = number, r.tokens[row] = number / r.top;
+    store_bits(r.prob, r.weight_bytes, row, weight);
+  }
 };
 
 // For each key of the window, how many of each warp's lanes have it: a byte a warp.
@@ -131,14 +135,54 @@ DEVICE u32 place(const Routing& r, const Choice& choice, u32 first_key, u32 next
   __syncthreads();
   if (bin < WINDOW) of_warps.at(bin, warp) = __popc(peers);
   __syncthreads();
-  if (bin < WINDOW) {
-    const u32 row = next_rows[bin] + of_warps.before(bin, warp) + __popc(peers & ((1u << lane_id()) - 1));
-    r.rows[choice.number] = row, r.choices[row] = choice.number, r.tokens[row] = choice.number / r.top;
-    store_bits(r.prob, r.weight_bytes, row, choice.weight);
-  }
+  if (bin < WINDOW) choice.store(r, next_rows[bin] + of_warps.before(bin, warp) + __popc(peers & ((1u << lane_id()) - 1)));
   next_row += of_warps.before(threadIdx.x, WARPS);
   __syncthreads();
   return next_row;
+}
+
+DEVICE void sort_by_counting(const Routing& r, u32 start, u32 end) {
+  __shared__ Counts counts;
+  const bool is_dense = r.id_strides[0] == r.top && r.id_strides[1] == 1;
+  for (u32 first_key = 0, rows_before = 0; first_key <= r.groups; first_key += WINDOW) {
+    Choice choice(r, start + threadIdx.x, end);
+    for (auto& of_keys : counts) of_keys[threadIdx.x] = 0;
+    __syncthreads();
+    if (is_dense) count_keys<true>(r, first_key, counts);
+    else count_keys<false>(r, first_key, counts);
+    cluster_sync(r);
+    const u32 key = first_key + threadIdx.x;
+    const Tally tally = key <= r.groups ? tally_of_cluster(r, counts) : Tally{};
+    cluster_sync(r);
+
+    const Sums sums = block_sums(tally.all);
+    if (blockIdx.x == 0 && key < r.groups) r.ends[key] = rows_before + sums.inclusive;
+    u32 next_row = rows_before + sums.inclusive - tally.all + tally.before;
+    rows_before += sums.total;
+    for (u32 first = start; first < end; first += THREADS) {
+      const Choice next(r, choice.number + THREADS, end);
+      next_row = place(r, choice, first_key, next_row, counts[0]);
+      choice = next;
+    }
+  }
+}
+
+// The same order for at most 32 choices, as in decoding. Every warp holds all of them, so none waits for another.
+DEVICE void sort_by_comparing(const Routing& r) {
+  const Choice choice(r, lane_id(), r.count);
+  auto count = [&](auto test) {
+    u32 passed = 0;
+    for (u32 other = 0; other < r.count; ++other) passed += test(__shfl_sync(ALL_LANES, choice.key, other), other);
+    return passed;
+  };
+  for (u32 group = threadIdx.x; group - lane_id() < r.groups; group += THREADS) {
+    const u32 end = count([&](u32 key, u32) { return key <= group; });
+    if (group < r.groups) r.ends[group] = end;
+  }
+  if (threadIdx.x / 32 == WARPS - 1) {
+    const u32 row = count([&](u32 key, u32 other) { return key < choice.key || (key == choice.key && other < choice.number); });
+    if (choice.number < r.count) choice.store(r, row);
+  }
 }
 
 // Copies tokens to the rows that this block has given their choices. A thread reads 16 bytes, and writes them once a choice.
@@ -162,31 +206,12 @@ DEVICE void copy_tokens(const Routing& r, u32 start, u32 end) {
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void grouptile_route(const __grid_constant__ Routing r) {
-  __shared__ Counts counts;
   const u32 start = min(blockIdx.x * r.span, r.count), end = min(start + r.span, r.count);
-  const bool is_dense = r.id_strides[0] == r.top && r.id_strides[1] == 1;
   griddep_wait();
   griddep_launch();
-  for (u32 first_key = 0, rows_before = 0; first_key <= r.groups; first_key += WINDOW) {
-    Choice choice(r, start + threadIdx.x, end);
-    for (auto& of_keys : counts) of_keys[threadIdx.x] = 0;
-    __syncthreads();
-    if (is_dense) count_keys<true>(r, first_key, counts);
-    else count_keys<false>(r, first_key, counts);
-    cluster_sync(r);
-    const u32 key = first_key + threadIdx.x;
-    const Tally tally = key <= r.groups ? tally_of_cluster(r, counts) : Tally{};
-    cluster_sync(r);
-
-    const Sums sums = block_sums(tally.all);
-    if (blockIdx.x == 0 && key < r.groups) r.ends[key] = rows_before + sums.inclusive;
-    u32 next_row = rows_before + sums.inclusive - tally.all + tally.before;
-    rows_before += sums.total;
-    for (u32 first = start; first < end; first += THREADS) {
-      const Choice next(r, choice.number + THREADS, end);
-      next_row = place(r, choice, first_key, next_row, counts[0]);
-      choice = next;
-    }
-  }
-  if (r.chunks && start < end) copy_tokens(r, start, end);
+  if (r.count <= 32) sort_by_comparing(r);
+  else sort_by_counting(r, start, end);
+  if (!r.chunks || start == end) return;
+  __syncthreads();
+  copy_tokens(r, start, end);
 }
