@@ -167,20 +167,25 @@ DEVICE void sort_by_counting(const Routing& r, u32 start, u32 end) {
   }
 }
 
+// How many of the warp's choices would sort before one with this key and number.
+DEVICE u32 sorted_before(const Routing& r, const Choice& own, u32 key, u32 number) {
+  u32 before = 0;
+  for (u32 lane = 0; lane < r.count; ++lane) {
+    const u32 other = __shfl_sync(ALL_LANES, own.key, lane);
+    before += other < key || (other == key && lane < number);
+  }
+  return before;
+}
+
 // The same order for at most 32 choices, as in decoding. Every warp holds all of them, so none waits for another.
 DEVICE void sort_by_comparing(const Routing& r) {
   const Choice choice(r, lane_id(), r.count);
-  auto count = [&](auto test) {
-    u32 passed = 0;
-    for (u32 other = 0; other < r.count; ++other) passed += test(__shfl_sync(ALL_LANES, choice.key, other), other);
-    return passed;
-  };
   for (u32 group = threadIdx.x; group - lane_id() < r.groups; group += THREADS) {
-    const u32 end = count([&](u32 key, u32) { return key <= group; });
+    const u32 end = sorted_before(r, choice, group + 1, 0);
     if (group < r.groups) r.ends[group] = end;
   }
   if (threadIdx.x / 32 == WARPS - 1) {
-    const u32 row = count([&](u32 key, u32 other) { return key < choice.key || (key == choice.key && other < choice.number); });
+    const u32 row = sorted_before(r, choice, choice.key, choice.number);
     if (choice.number < r.count) choice.store(r, row);
   }
 }
