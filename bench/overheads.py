@@ -7,8 +7,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from typing import Any
 
 import torch
+from torch import Tensor
 
 import entry
 import grouptile as gt
@@ -133,6 +135,19 @@ def microseconds(call: Contestant, calls: int, *, wait: bool, runs: int = 21) ->
     return 1e6 * statistics.median(times)
 
 
+class Allocating(torch.autograd.Function):
+    """The least that a layer in Python costs: it allocates its output and its gradients, and launches nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, *leaves: Tensor) -> Tensor:
+        ctx.leaves = leaves
+        return torch.empty_like(leaves[0])
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor, ...]:
+        return tuple(map(torch.empty_like, ctx.leaves))
+
+
 def host_time() -> None:
     x, w = (torch.randn(shape, device="cuda").bfloat16() for shape in [(64, 64), (4, 128, 64)])
     offs = gt.offsets([16] * 4, "cuda")
@@ -140,7 +155,15 @@ def host_time() -> None:
     print(f"host time of a warm grouped_linear: {linear:.1f} µs", flush=True)
     problem = Problem(NAMED["qwen3-30b"])
     step = microseconds(problem.step(problem.ours), 10, wait=False)  # so few that the queue of launches never fills
-    print(f"host time of a forward and backward pass of moe: {step:.0f} µs", flush=True)
+    with torch.autograd.set_multithreading_enabled(False):
+        alone = microseconds(problem.step(problem.ours), 10, wait=False)
+    leaves = problem.tokens, problem.weights, problem.w1, problem.w2
+    least = microseconds(problem.step(lambda *_: Allocating.apply(*leaves)), 10, wait=False)
+    print(
+        f"host time of a forward and backward pass of moe: {step:.0f} µs, or {alone:.0f} µs without autograd's thread;"
+        f" a function that only allocates takes {least:.0f} µs",
+        flush=True,
+    )
 
 
 def one_token() -> None:
