@@ -158,7 +158,8 @@ def host_time() -> None:
     with torch.autograd.set_multithreading_enabled(False):
         alone = microseconds(problem.step(problem.ours), 10, wait=False)
     leaves = problem.tokens, problem.weights, problem.w1, problem.w2
-    least = microseconds(problem.step(lambda *_: Allocating.apply(*leaves)), 10, wait=False)
+    allocate: Any = Allocating.apply
+    least = microseconds(problem.step(lambda *_: allocate(*leaves)), 10, wait=False)
     print(
         f"host time of a forward and backward pass of moe: {step:.0f} µs, or {alone:.0f} µs without autograd's thread;"
         f" a function that only allocates takes {least:.0f} µs",

@@ -38,14 +38,14 @@ def expert_mlp(
     receives `prob` and applies it itself. For weights that are lists or quantised, and for `precision` and
     `main_grad`, see `grouped_linear`.
     """
-    act, x, weights = bound(act), require_tensor("x", x), (weight("w1", w1), weight("w2", w2))
+    act, x, w1, w2 = bound(act), require_tensor("x", x), weight("w1", w1), weight("w2", w2)
     others, options = (offs, prob, bias1, bias2), checked_options(pairs, deterministic, schedule, precision)
     if not torch.compiler.is_compiling():
-        outputs = _mlp(x, *weights, *others, act, options, main_grad)
+        outputs = _mlp(x, w1, w2, *others, act, options, main_grad)
     elif main_grad or operators.has_quantized(act.epilogue._formats[1:], w1, w2):
-        outputs = operators.uncompiled(_mlp)(x, *weights, *others, act, options, main_grad)
+        outputs = operators.uncompiled(_mlp)(x, w1, w2, *others, act, options, main_grad)
     else:
-        listed = map(operators.listed, weights)
+        listed = map(operators.listed, (w1, w2))
         outputs = torch.ops.grouptile.expert_mlp(x, *listed, *others, *operators.shared(act, x, options))
     return act.epilogue._mlp_results(*outputs) if len(outputs) > 1 else outputs[0]
 
@@ -89,15 +89,15 @@ def moe(
     An id that is negative, or `groups` or more, adds nothing, whatever its weight. The host never waits for the
     device, and the sum has a fixed order. The other arguments, and the result, are those of `expert_mlp`.
     """
-    act, tokens, weights = bound(act), require_tensor("tokens", tokens), (weight("w1", w1), weight("w2", w2))
+    act, tokens, w1, w2 = bound(act), require_tensor("tokens", tokens), weight("w1", w1), weight("w2", w2)
     others = require_tensor("topk_ids", topk_ids), require_tensor("topk_weights", topk_weights), bias1, bias2
     options = checked_options(pairs, deterministic, schedule, precision)
     if not torch.compiler.is_compiling():
-        outputs = _moe(tokens, *weights, *others, act, options, main_grad)
+        outputs = _moe(tokens, w1, w2, *others, act, options, main_grad)
     elif main_grad or operators.has_quantized((), w1, w2):
-        outputs = operators.uncompiled(_moe)(tokens, *weights, *others, act, options, main_grad)
+        outputs = operators.uncompiled(_moe)(tokens, w1, w2, *others, act, options, main_grad)
     else:
-        listed = map(operators.listed, weights)
+        listed = map(operators.listed, (w1, w2))
         outputs = torch.ops.grouptile.moe(tokens, *listed, *others, *operators.shared(act, tokens, options))
     return act.epilogue._mlp_results(*outputs) if len(outputs) > 1 else outputs[0]
 
