@@ -30,7 +30,7 @@ def rounded(tensor, format, **options):
 
 def modelled(problem, precision, given=None):
     """Every tensor of a SwiGLU step. Each GEMM reads the earlier results that are `given`, or else the model's own."""
-    narrow, narrow_weights = FORMATS.get(precision, (None, None))
+    of_rows, of_weights = FORMATS.get(precision, (None, None))
     tensors, spans = {name: wide(value) for name, value in problem.tensors.items()}, problem.frame.spans
     x, w1, w2, prob, bias1, bias2 = (tensors[name] for name in ("x", "w1", "w2", "prob", "bias1", "bias2"))
     dy, group, found = wide(problem.seeds["y"]), problem.frame.group, {}
@@ -40,13 +40,13 @@ def modelled(problem, precision, given=None):
         return wide((given or {}).get(name, value.to(dtype)))
 
     def linear(a, w):
-        return torch.cat([a[span] @ matrix.T for span, matrix in zip(spans, rounded(w, narrow_weights))])
+        return torch.cat([a[span] @ matrix.T for span, matrix in zip(spans, rounded(w, of_weights))])
 
     def wgrad(a, b):
         def along_rows(whole):
-            scale = gt.quantize(whole.float(), narrow).tensor_scale if narrow else None
+            scale = gt.quantize(whole.float(), of_rows).tensor_scale if of_rows else None
             even = (pad(whole[span].T, (0, len(whole[span]) % 2)) for span in spans)
-            return [rounded(part, narrow, tensor_scale=scale) for part in even]
+            return [rounded(part, of_rows, tensor_scale=scale) for part in even]
 
         return torch.stack([left @ right.T for left, right in zip(along_rows(a), along_rows(b))])
 
@@ -54,20 +54,20 @@ def modelled(problem, precision, given=None):
         gate, up = (c + bias1[group]).chunk(2, 1)
         return prob[:, None] * silu(gate) * up
 
-    c = linear(rounded(x, narrow), w1)
+    c = linear(rounded(x, of_rows), w1)
     if precision in (None, "nvfp4"):
-        h = rounded(result("h", act(c)), narrow)
+        h = rounded(result("h", act(c)), of_rows)
     else:
         found["unrounded h"] = act(c)
-        h = result("h", rounded(act(c), narrow), torch.float64)
+        h = result("h", rounded(act(c), of_rows), torch.float64)
     leaves = [leaf.requires_grad_() for leaf in (result("product", c), prob, bias1, bias2)]
     shift, rebuilt = prob[:, None] * bias2[group], act(leaves[0])
     result("y", linear(h, w2) + shift)
-    dc, *others = torch.autograd.grad([rebuilt, shift], leaves, [linear(rounded(dy, narrow), w2.mT), dy])
+    dc, *others = torch.autograd.grad([rebuilt, shift], leaves, [linear(rounded(dy, of_rows), w2.mT), dy])
     found |= dict(zip(("prob.grad", "bias1.grad", "bias2.grad"), others))
     dc, rebuilt = result("dc", dc), result("rebuilt", rebuilt)
     return found | {
-        "x.grad": linear(rounded(dc, narrow), w1.mT),
+        "x.grad": linear(rounded(dc, of_rows), w1.mT),
         "w1.grad": wgrad(dc, x),
         "w2.grad": wgrad(dy, rebuilt),
     }
@@ -122,13 +122,13 @@ def test_a_whole_step_has_the_rounding_errors_of_the_model(precision, device):
 
 @every_precision
 def test_a_step_takes_operands_that_are_quantised_already(precision, device):
-    problem, (narrow, narrow_weights) = mlp(device, precision), FORMATS[precision]
+    problem, (of_rows, of_weights) = mlp(device, precision), FORMATS[precision]
     kernels, expected = step_of(problem), one_by_one(problem)
 
-    def quantized(tensor, format=narrow):
+    def quantized(tensor, format=of_rows):
         return gt.quantize(tensor.cpu(), format).to(device)
 
-    w1, w2 = (quantized(problem.tensors[name], narrow_weights) for name in ("w1", "w2"))
+    w1, w2 = (quantized(problem.tensors[name], of_weights) for name in ("w1", "w2"))
     h, product = kernels.fc1(quantized(problem.tensors["x"]), w1)
     dx = kernels.dx(quantized(expected["dc"]), problem.tensors["w1"])
     assert_same_bits({"product": product, "y": kernels.fc2(h, w2), "x.grad": dx}, expected)
