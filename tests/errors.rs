@@ -108,6 +108,8 @@ fn wrong_names() {
     let values = [
         "sigmod(acc)",
         "swish(acc)",
+        "rand()",
+        "softmax(acc)",
         "hardtanh(acc)",
         "ac",
         "acc * gain",

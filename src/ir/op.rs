@@ -78,14 +78,22 @@ operations! {
     Where     "where"     Atom       |condition, a, b| if condition != 0.0 { a } else { b };
     Floor     "floor"     Atom       |a| a.floor();
     Round     "round"     Atom       |a| a.round_ties_even();
+    ToBf16    "to_bf16"   Atom       |a| nearest(a, 7, -126, half::bf16::MAX.into());
+    ToF16     "to_f16"    Atom       |a| nearest(a, 10, -14, 65504.0);
+    ToE4m3    "to_e4m3"   Atom       |a| nearest(a, 3, -6, 448.0);
+    ToE5m2    "to_e5m2"   Atom       |a| nearest(a, 2, -14, 57344.0);
+    ToE2m1    "to_e2m1"   Atom       |a| nearest(a, 1, 0, 6.0);
     Exp       "exp"       Atom       |a| a.exp();
+    Exp2      "exp2"      Atom       |a| a.exp2();
     Expm1     "expm1"     Atom       |a| a.exp_m1();
     Log       "log"       Atom       |a| a.ln();
+    Log2      "log2"      Atom       |a| a.log2();
     Log1p     "log1p"     Atom       |a| a.ln_1p();
     Sqrt      "sqrt"      Atom       |a| a.sqrt();
     Rsqrt     "rsqrt"     Atom       |a| a.sqrt().recip();
     Sin       "sin"       Atom       |a| a.sin();
     Cos       "cos"       Atom       |a| a.cos();
+    Atan      "atan"      Atom       |a| a.atan();
     Tanh      "tanh"      Atom       |a| a.tanh();
     Erf       "erf"       Atom       |a| libm::erf(a);
     Sigmoid   "sigmoid"   Atom       |a| (1.0 + (-a).exp()).recip();
@@ -107,6 +115,13 @@ impl Op {
     pub fn is_test(self) -> bool {
         self.binds() <= Binds::Comparison
     }
+}
+
+/// The nearest value of a narrow float type, ties to even, saturating.
+fn nearest(a: f64, mantissa_bits: i32, least_exponent: i32, largest: f64) -> f64 {
+    let a = a.clamp(-largest, largest);
+    let step = libm::ldexp(1.0, libm::ilogb(a).max(least_exponent) - mantissa_bits);
+    (a / step).round_ties_even() * step
 }
 
 fn min(a: f64, b: f64) -> f64 {

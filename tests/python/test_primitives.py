@@ -36,18 +36,25 @@ DIFFERENTIABLE = {
     "clamp(a, b, c)": torch.clamp,
     "where(a, b, c)": lambda a, b, c: torch.where(a != 0, b, c),
     "exp(a)": torch.exp,
+    "exp2(a)": torch.exp2,
     "expm1(a)": torch.expm1,
     "log(a)": torch.log,
+    "log2(a)": torch.log2,
     "log1p(a)": torch.log1p,
     "sqrt(a)": torch.sqrt,
     "rsqrt(a)": torch.rsqrt,
     "sin(a)": torch.sin,
     "cos(a)": torch.cos,
+    "atan(a)": torch.atan,
     "tanh(a)": torch.tanh,
     "erf(a)": torch.erf,
     "sigmoid(a)": torch.sigmoid,
     "softplus(a)": F.softplus,
     "relu(a)": F.relu,
+    "elu(a)": F.elu,
+    "elu(a, 0.5)": lambda a: F.elu(a, 0.5),
+    "leaky_relu(a)": F.leaky_relu,
+    "leaky_relu(a, 0.25)": lambda a: F.leaky_relu(a, 0.25),
     "silu(a)": F.silu,
     "gelu(a)": F.gelu,
     "gelu_tanh(a)": lambda a: F.gelu(a, approximate="tanh"),
@@ -65,6 +72,7 @@ STEPS = {
     "-1 < a <= b": lambda a, b: (a > -1) & (a <= b),
     "sign(a)": lambda a, _: a.sign(),
     "floor(a)": lambda a, _: a.floor(),
+    "ceil(a)": lambda a, _: a.ceil(),
     "round(a)": lambda a, _: a.round(),
     "detach(a)": lambda a, _: a,
 }
@@ -159,3 +167,31 @@ def test_log1p_keeps_its_digits_on_both_sides_of_0(device):
     a = torch.cat([-torch.logspace(-30, -1e-3, 2**15), torch.logspace(-30, 30, 2**15), torch.linspace(-0.9, 3, 2**15)])
     expected = a.double().log1p()
     assert_near(value_of("log1p(a)", device, a=a), Near(expected, 8 * U * expected.abs()))
+
+
+def finite_values(dtype):
+    codes = torch.arange(2 ** (8 * dtype.itemsize - 1), dtype=torch.int16 if dtype.itemsize == 2 else torch.uint8)
+    values = codes.view(dtype).double()
+    return values[values.isfinite()]
+
+
+NARROW_TYPES = {
+    "to_bf16": finite_values(torch.bfloat16),
+    "to_f16": finite_values(torch.float16),
+    "to_e4m3": finite_values(torch.float8_e4m3fn),
+    "to_e5m2": finite_values(torch.float8_e5m2),
+    "to_e2m1": torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64),
+}
+
+
+@pytest.mark.parametrize("name", NARROW_TYPES)
+def test_rounding_takes_ties_to_even_saturates_and_passes_the_gradient(name, device):
+    values = NARROW_TYPES[name]
+    low, high, ties = values[:-1].float(), values[1:].float(), ((values[:-1] + values[1:]) / 2).float()
+    beyond = torch.tensor([1.003 * values[-1], torch.finfo(torch.float32).max, math.inf]).float()
+    a = torch.cat([high, ties.nextafter(low), ties, ties.nextafter(high), beyond])
+    even = low.where(torch.arange(len(low)) % 2 == 0, high)
+    expected = torch.cat([high, low, even, high, high[-1].expand(3)])
+    y, da = evaluate(f"{name}(a)", "a", [torch.cat([a, -a, torch.tensor([math.nan])])], device)
+    assert torch.equal(y[:-1].cpu().view(torch.int32), torch.cat([expected, -expected]).view(torch.int32))
+    assert y[-1].isnan() and (da == 1).all()

@@ -47,10 +47,10 @@ pub fn cost(graph: &Graph, value: Value) -> u32 {
     let Node::Apply(op, _) = graph[value] else { return 0 };
     match op {
         Op::Neg | Op::Abs => 0,
-        Op::Sigmoid | Op::Rsqrt => 4,
-        Op::Exp => 8,
+        Op::Sigmoid | Op::Rsqrt | Op::Exp2 => 4,
+        Op::Exp | Op::ToBf16 | Op::ToF16 | Op::ToE4m3 | Op::ToE5m2 | Op::ToE2m1 => 8,
         Op::Div | Op::Sqrt | Op::Tanh | Op::Log1p => 16,
-        Op::Erf | Op::Expm1 | Op::Log | Op::Sin | Op::Cos => 24,
+        Op::Erf | Op::Expm1 | Op::Log | Op::Log2 | Op::Sin | Op::Cos | Op::Atan => 24,
         Op::Pow => 64,
         _ => 1,
     }

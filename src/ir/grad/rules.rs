@@ -1,7 +1,7 @@
 //! The derivative of every operation. Kinks and ties follow PyTorch.
 
 use std::cell::RefCell;
-use std::f64::consts::FRAC_2_SQRT_PI;
+use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, LOG2_E};
 
 use crate::ir::{Graph, Op, Value};
 
@@ -31,19 +31,23 @@ fn table<'g>(op: Op, g: Term<'g>, y: Term<'g>, [a, b, c]: [Term<'g>; 3]) -> Vec<
                            g.only_if(a.with(Greater, c).with(Or, c.with(Less, b)))]),
         Relu      => all(&[g.unless(y.with(AtMost, n(0.0)))]),
         Exp       => all(&[g * y]),
+        Exp2      => all(&[g * y * n(LN_2)]),
         Expm1     => all(&[g * (y + n(1.0))]),
         Log       => all(&[g / a]),
+        Log2      => all(&[g * n(LOG2_E) / a]),
         Log1p     => all(&[g / (a + n(1.0))]),
         Sqrt      => all(&[g * n(0.5) / y]),
         Rsqrt     => all(&[g * n(-0.5) * y.with(Pow, n(3.0))]),
         Sin       => all(&[g * a.then(Cos)]),
         Cos       => all(&[-(g * a.then(Sin))]),
+        Atan      => all(&[g / (n(1.0) + a * a)]),
         Tanh      => all(&[g * (n(1.0) - y * y)]),
         Erf       => all(&[g * n(FRAC_2_SQRT_PI) * (-(a * a)).then(Exp)]),
         Sigmoid   => all(&[g * y * (n(1.0) - y)]),
         Surrogate => vec![None, Some(g)],
         // Each branch gets all of it, under a guard: see `terms`.
         Where     => vec![None, Some(g), Some(g)],
+        ToBf16 | ToF16 | ToE4m3 | ToE5m2 | ToE2m1 => all(&[g]),
         Floor | Round | Or | And | Not | Less | AtMost | Greater | AtLeast | Equal | Unequal => vec![],
     }
 }

@@ -14,8 +14,12 @@ const MAX_STEPS: usize = 200_000;
 const MAX_CALL_DEPTH: usize = 64;
 const CONSTANTS: [&str; 3] = ["pi", "inf", "cols"];
 
-/// What other libraries call our functions.
-const ALIASES: [(&str, &str); 9] = [
+const NO_RANDOM_NUMBERS: &str = "an epilogue draws no random numbers; pass them as an input, such as `noise[row, col]`";
+const NEEDS_THE_ROW: &str =
+    "it needs a whole row: give the row's `sum` or `amax` as an output, and pass that to a second epilogue";
+
+/// What to say for other libraries' functions, whose nearest name here would mislead.
+const ALIASES: &[(&str, &str)] = &[
     ("not", "keywords are in lower case: write `not`"),
     ("maximum", "write `max`"),
     ("minimum", "write `min`"),
@@ -25,6 +29,16 @@ const ALIASES: [(&str, &str); 9] = [
     ("pow", "write `a ** b`"),
     ("square", "write `x ** 2`"),
     ("mean", "for a mean over a row, write `out m[row] = sum(x / cols)`"),
+    ("rand", NO_RANDOM_NUMBERS),
+    ("randn", NO_RANDOM_NUMBERS),
+    ("random", NO_RANDOM_NUMBERS),
+    ("uniform", NO_RANDOM_NUMBERS),
+    ("dropout", NO_RANDOM_NUMBERS),
+    ("softmax", NEEDS_THE_ROW),
+    ("log_softmax", NEEDS_THE_ROW),
+    ("layer_norm", NEEDS_THE_ROW),
+    ("rms_norm", NEEDS_THE_ROW),
+    ("normalize", NEEDS_THE_ROW),
 ];
 
 static PRELUDE: LazyLock<File> =
@@ -198,7 +212,10 @@ impl<'a, 'r> Evaluator<'a, 'r> {
 
     fn call(&mut self, name: &str, arguments: Vec<Halves>, span: &Span, scope: &Scope) -> Halves {
         let users = self.functions.by_name.get(name).copied().filter(|_| !scope.in_prelude);
-        let written = users.or_else(|| PRELUDE.functions.iter().find(|function| function.name.text == name));
+        let written = users.or_else(|| {
+            let named = PRELUDE.functions.iter().filter(|function| function.name.text == name);
+            named.min_by_key(|function| function.parameters.len().abs_diff(arguments.len()))
+        });
         let primitive = Op::functions().find(|op| op.spelling() == name);
         let Some(arity) = written.map(|function| function.parameters.len()).or(primitive.map(Op::arity)) else {
             // A statement that did not parse may have been meant to define it.

@@ -12,6 +12,20 @@ DEVICE float sigmoid(float x) {
   return rcp_approx(1.0f + y);
 }
 
+// The nearest value of a narrow float type, ties to even, saturating. `least` is its least normal value. Every product is
+// by a power of two, and so is exact.
+template <u32 MANTISSA_BITS> DEVICE float nearest(float x, float least, float largest) {
+  x = minimum(maximum(x, -largest), largest);
+  const u32 binade = max(__float_as_uint(x) & 0x7f800000, __float_as_uint(least));
+  const float steps = rintf(x * __uint_as_float(0x7f800000 - binade) * (1 << (MANTISSA_BITS - 1)));
+  return steps * (1.0f / (1 << MANTISSA_BITS)) * __uint_as_float(binade);
+}
+DEVICE float to_bf16(float x) { return nearest<7>(x, 0x1p-126f, 0x1.fep127f); }
+DEVICE float to_f16(float x) { return nearest<10>(x, 0x1p-14f, 65504.0f); }
+DEVICE float to_e4m3(float x) { return nearest<3>(x, 0x1p-6f, 448.0f); }
+DEVICE float to_e5m2(float x) { return nearest<2>(x, 0x1p-14f, 57344.0f); }
+DEVICE float to_e2m1(float x) { return nearest<1>(x, 1.0f, 6.0f); }
+
 // An approximate quotient, refined by one step of Newton's method. Zeros and infinities skip that step.
 DEVICE float divide(float a, float b) {
   const float scale = fabsf(b) < 0x1p-64f ? 0x1p32f : fabsf(b) > 0x1p64f ? 0x1p-32f : 1.0f;
