@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import grouptile as gt
@@ -154,6 +155,19 @@ def test_megatron_fsdps_buffers(dtype, listed, device):
     assert len(calls) == (2 * GROUPS if listed else 2)
     assert all(w.grad_added_to_main_grad and w.grad is not None for w in layer.weights)
     layer.assert_totals(0, 1)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_two_checkpointed_uses_overwrite_once(reentrant):
+    w, x, offs = torch.ones(1, 8, 8, requires_grad=True), torch.ones(2, 8, requires_grad=True), gt.offsets([2])
+    w.main_grad, w.overwrite_main_grad = torch.full_like(w, torch.nan), True
+    for _ in range(2):
+        uses = [
+            checkpoint(lambda x: gt.grouped_linear(x, w, offs, main_grad=True), x, use_reentrant=reentrant)
+            for _ in "ab"
+        ]
+        sum(uses).sum().backward()
+        assert (w.main_grad == 4).all()
 
 
 def test_a_weight_that_is_used_twice_overwrites_once(device):

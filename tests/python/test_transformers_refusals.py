@@ -219,3 +219,9 @@ def test_a_layers_first_call_can_be_captured_in_a_cuda_graph():
         output = cold(*arguments)
     graph.replay()
     assert torch.equal(output, expected)
+
+
+def test_a_part_of_a_model_is_refused():
+    for change in (lambda part: set_activation(part, gt.swiglu), lambda part: set_precision(part, "mxfp8")):
+        with pytest.raises(TypeError, match="`model` is a Linear; expected a whole transformers model"):
+            change(torch.nn.Linear(2, 2))

@@ -102,6 +102,7 @@ class _Function(torch.autograd.Function):
         apart = [taken_apart(value) for value in kept.values()]
         ctx.save_for_backward(*(tensor for _, tensors in apart for tensor in tensors))
         ctx.saved, ctx.layer, ctx.inputs = [(name, each[0]) for name, each in zip(kept, apart)], layer, inputs
+        ctx.enclosing = compat.backward_pass()
         ctx.set_materialize_grads(False)
         if not all(epilogue._differentiable):
             ctx.mark_non_differentiable(*(out for out, flows in zip(outputs, epilogue._differentiable) if not flows))
@@ -129,7 +130,9 @@ class _Function(torch.autograd.Function):
 
         arguments = _backward_arguments(ctx, given)
         writers = [
-            main_grad.Writer(each.wanted[0], each.owners, chosen, arguments) if chosen and each.owners else None
+            main_grad.Writer(each.wanted[0], each.owners, chosen, arguments, ctx.enclosing)
+            if chosen and each.owners
+            else None
             for each, chosen in zip(ctx.inputs, asked)
         ]
         wanted = [(writer or each).wanted for each, writer, chosen in zip(ctx.inputs, writers, asked) if chosen]

@@ -38,9 +38,15 @@ def _is_on_demand(owner: Tensor) -> bool:
 
 
 class Writer:
-    """Takes one weight's gradient to the `main_grad` of those of its parameters that a backward pass has `chosen`."""
+    """Takes one weight's gradient to the `main_grad` of those of its parameters that a backward pass has `chosen`.
 
-    def __init__(self, name: str, owners: Sequence[Any], chosen: Sequence[int], arguments: Arguments) -> None:
+    `enclosing` is the backward pass that ran the forward, or -1. Reentrant checkpointing does that, and then starts an
+    inner pass for each segment. They all count as that one.
+    """
+
+    def __init__(
+        self, name: str, owners: Sequence[Any], chosen: Sequence[int], arguments: Arguments, enclosing: int
+    ) -> None:
         self._owners, self._totals = owners, {}
         for at in chosen:
             if _is_on_demand(owner := owners[at]):
@@ -49,7 +55,7 @@ class Writer:
             require_writable(_name_of(name, at, owner), self._totals[at])
         self._accumulates = {}
         for at in chosen:
-            self._accumulates[at] = _accumulates(owners[at])
+            self._accumulates[at] = _accumulates(owners[at], compat.backward_pass() if enclosing < 0 else enclosing)
             if hasattr(owners[at], "grad_added_to_main_grad"):
                 owners[at].grad_added_to_main_grad = True
 
@@ -82,11 +88,10 @@ class Writer:
         return dummies
 
 
-def _accumulates(owner: Tensor) -> bool:
+def _accumulates(owner: Tensor, backward_pass: int) -> bool:
     """Megatron-FSDP's buffer starts with stale contents. A second use of the weight adds to the first, though."""
     if not getattr(owner, "overwrite_main_grad", hasattr(owner, "__fsdp_param__")):
         return True
-    backward_pass = compat.backward_pass()
     is_second_use = backward_pass >= 0 and _overwritten_in.get(owner) == backward_pass
     _overwritten_in[owner] = backward_pass
     return is_second_use and getattr(owner, "grad_added_to_main_grad", True)  # reset once the buffer is reduced

@@ -24,7 +24,7 @@ def set_activation(
     restores it. After an error the model is as it was.
     """
     act = Epilogue.load(act) if isinstance(act, (str, os.PathLike)) else act
-    layers = experts_of(model)
+    layers = _layers(model)
     activations = [activation_for(layer, act, learnable or {}) for layer in layers]
     model.set_experts_implementation("grouptile")
     for layer, activation in zip(layers, activations):
@@ -39,8 +39,14 @@ def set_precision(model: Any, precision: str | None) -> None:
     The config records the change, so `from_pretrained` restores it.
     """
     _config.check_precision(precision)
-    layers = experts_of(model)
+    layers = _layers(model)
     model.set_experts_implementation("grouptile")
     for layer in layers:
         layer._grouptile_precision = precision
     _config.record(model)
+
+
+def _layers(model: Any) -> list[Any]:
+    if not hasattr(model, "set_experts_implementation"):
+        raise TypeError(f"`model` is a {type(model).__name__}; expected a whole transformers model, which has a config")
+    return experts_of(model)

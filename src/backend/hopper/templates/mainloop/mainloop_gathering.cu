@@ -107,9 +107,10 @@ DEVICE void gather_tile(const Gathered& operand, const Problem& p, const WorkTil
 DEVICE void gather(const Gathered& operand, const Problem& p, u32 rank) {
   for (u32 number = 0;; ++number) {
     const WorkTile work = fetch_work(number);
-    if (!work.tile.rows) return;
+    if (!work.tile.rows) break;
     gather_tile(operand, p, work, rank);
   }
+  cp_async_commit(), cp_async_wait<0>();  // a thread must outlive its copies
 }
 
 DEVICE void forward(const Problem& p, u32 rank) {
