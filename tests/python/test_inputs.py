@@ -150,3 +150,28 @@ def test_apply_without_offsets_is_one_group(device):
     problem = Apply(SWIGLU, device, [70], tail=0, without=("bias",))
     h = gt.apply(problem.bind(problem.tensors), problem.tensors["acc"])
     assert_same_bits({"h": h}, problem.check(wanted=()))
+
+
+BY_ROW = gt.Epilogue(
+    "epilogue by_row(c[row, col], p[row]) { out y[row, col] = c * p; out s[row] = sum(y); out t = sum(y) }"
+)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("shape", [(), (5,), (2, 3, 5), (2, 0, 3, 5)], ids=str)
+def test_apply_takes_any_number_of_dimensions(shape, compiled):
+    c, p = (torch.randn(size, dtype=torch.float64, requires_grad=True) for size in (shape, shape[:-1]))
+
+    def run(c, p):
+        return tuple(gt.apply(BY_ROW(p=p), c))
+
+    torch._dynamo.reset()
+    got = (torch.compile(run, backend="aot_eager", fullgraph=True) if compiled else run)(c, p)
+    y = c * p[..., None] if shape else c * p
+    torch.testing.assert_close(got, (y, y.sum(-1), y.sum()))
+    torch.testing.assert_close(torch.autograd.grad(got[1].sum(), (c, p)), torch.autograd.grad(y.sum(), (c, p)))
+
+
+def test_apply_names_an_input_with_other_rows():
+    with pytest.raises(ValueError, match=r"`p` has shape \[6\]; expected \[2, 3\]"):
+        gt.apply(BY_ROW(p=torch.ones(6)), torch.ones(2, 3, 5))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -78,7 +79,10 @@ def apply(
     deterministic: bool | None = None,
     schedule: str | None = None,
 ) -> Any:
-    """The epilogue alone, with `c[rows, n]` as its product. Without `offs`, all rows are one group."""
+    """The epilogue alone, with `c[..., n]` as its product. Without `offs`, all rows are one group.
+
+    Inputs and outputs that vary by `row` have the leading dimensions of `c`, but a quantised output is a matrix.
+    """
     act, c, options = bound(act), require_tensor("c", c), checked_options(pairs, deterministic, schedule, None)
     if not torch.compiler.is_compiling():
         outputs = _apply(c, offs, act, options)
@@ -90,8 +94,34 @@ def apply(
 
 
 def _apply(c: Tensor, offs: Tensor | None, act: Bound, options: Options) -> Sequence[Any]:
+    if c.ndim != 2:
+        return _apply_to_rows(c, offs, act, options)
     arguments = {"c": c} | optional(act, offs=None if offs is None else offsets_beside(offs, c))
     return forward(layer_for("apply", act.epilogue, options), arguments)
+
+
+def _apply_to_rows(c: Tensor, offs: Tensor | None, act: Bound, options: Options) -> Sequence[Any]:
+    """The leading dimensions become one of rows, and back. A number is one row of one column."""
+    epilogue, inputs, leading = act.epilogue, dict(act.inputs), c.shape[:-1]
+    for name, value in act.inputs.items():
+        if "row" in (axes := epilogue._input_axes[name]) and isinstance(value, Tensor):
+            if value.shape[: len(leading)] != leading or value.ndim != len(leading) + len(axes) - 1:
+                expected = ", ".join([*map(str, leading), *axes[1:]])
+                raise ValueError(
+                    f"`{name}` has shape {list(value.shape)}; expected [{expected}], as `c` has those rows"
+                )
+            require_memory(name, value)
+            inputs[name] = value.reshape(math.prod(leading), *value.shape[len(leading) :])
+    require_memory("c", c)
+    outputs = _apply(
+        c.reshape(math.prod(leading), c.shape[-1] if c.ndim else 1), offs, Bound(epilogue, inputs), options
+    )
+    return [
+        output.view((*leading, *output.shape[1:]) if c.ndim or output.numel() > 1 else ())
+        if "row" in axes and isinstance(output, Tensor)
+        else output
+        for output, axes in zip(outputs, epilogue._output_axes)
+    ]
 
 
 operators.define("grouped_linear", "Tensor x, Tensor[] w, Tensor offs", _linear)
