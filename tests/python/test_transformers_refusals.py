@@ -11,7 +11,7 @@ from transformers.integrations.moe import use_experts_implementation
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 import grouptile as gt
-from grouptile.transformers import _forward, set_activation
+from grouptile.transformers import _forward, set_activation, set_precision
 
 UNSUPPORTED = 'has no experts behind .* does not support `experts_implementation="grouptile"`'
 
@@ -223,5 +223,5 @@ def test_a_layers_first_call_can_be_captured_in_a_cuda_graph():
 
 def test_a_part_of_a_model_is_refused():
     for change in (lambda part: set_activation(part, gt.swiglu), lambda part: set_precision(part, "mxfp8")):
-        with pytest.raises(TypeError, match="`model` is a Linear; expected a whole transformers model"):
-            change(torch.nn.Linear(2, 2))
+        with pytest.raises(TypeError, match="`model` is a MixtralDecoderLayer; expected a whole transformers model"):
+            change(build("mixtral", "eager").model.layers[0])

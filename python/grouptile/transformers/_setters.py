@@ -47,6 +47,7 @@ def set_precision(model: Any, precision: str | None) -> None:
 
 
 def _layers(model: Any) -> list[Any]:
+    layers = experts_of(model)
     if not hasattr(model, "set_experts_implementation"):
         raise TypeError(f"`model` is a {type(model).__name__}; expected a whole transformers model, which has a config")
-    return experts_of(model)
+    return layers
