@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import grouptile as gt
 from layers import GROUPS, assert_identical, batch, experts
