@@ -80,17 +80,16 @@ impl Target<'_> {
     fn gathers(&self, call: &Call<BufferId>, source: &Tensor<Address>) -> bool {
         let is_addressable =
             source.data.is_aligned() && source.is_dense(0) && (1..1_000_000_000).contains(&source.count());
-        let pays = |checked: Checked<BufferId>| match (call.kernel(), KernelKey::of(&checked, self.arch)) {
-            (crate::Kernel::Fc1, Ok(key)) => {
-                key.gathers.is_none()
-                    || key.small_batch
-                    || checked.sizes.cols * call.epilogue.inputs()[0].axes.halves() < cost::COPIED_FROM_N
-            }
-            (kernel, key) => kernel == crate::Kernel::Dw1 && key.is_ok(),
+        let pays = |checked: Checked<BufferId>| {
+            let Ok(key) = KernelKey::of(&checked, self.arch) else { return false };
+            let is_wide = checked.sizes.cols * call.epilogue.inputs()[0].axes.halves() >= cost::COPIED_FROM_N;
+            let is_slower = call.kernel() == crate::Kernel::Fc1 && key.gathers.is_some() && !key.small_batch && is_wide;
+            !is_slower
         };
         is_addressable
             && source.dtype.size() == 2
             && source.shape[1].is_multiple_of(8)
+            && matches!(call.kernel(), crate::Kernel::Fc1 | crate::Kernel::Dw1)
             && Checked::new(call, self.environment).is_ok_and(pays)
     }
 

@@ -50,8 +50,17 @@ impl Dialect for Cuda {
             Op::Log1p => "log_of_one_plus",
             Op::Sin => "sine",
             Op::Cos => "cosine",
-            Op::Exp | Op::Exp2 | Op::Expm1 | Op::Log | Op::Log2 => &format!("{}f", op.spelling()),
-            Op::Floor | Op::Sqrt | Op::Rsqrt | Op::Atan | Op::Tanh | Op::Erf => &format!("{}f", op.spelling()),
+            Op::Exp
+            | Op::Exp2
+            | Op::Expm1
+            | Op::Log
+            | Op::Log2
+            | Op::Floor
+            | Op::Sqrt
+            | Op::Rsqrt
+            | Op::Atan
+            | Op::Tanh
+            | Op::Erf => &format!("{}f", op.spelling()),
             _ => op.spelling(),
         };
         Text::operation(op, name, &operands)
