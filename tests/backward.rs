@@ -21,6 +21,7 @@ fn evaluate(epilogue: &Epilogue, values: &Values) -> Values {
         (&input.name, Tensor::from_fn(DType::F64, &shape, |index| values[&input.name][index]).unwrap())
     });
     let call = Call::apply(epilogue, tensors.next().unwrap().1, Some(Tensor::offsets(&SIZES).unwrap()));
+    let call = call.seed(Tensor::from_fn(DType::I64, &[], |_| 7.0).unwrap());
     let call = tensors.fold(call, |call, (name, tensor)| call.input(name, tensor));
     cpu::run(&call).unwrap().into_iter().map(|(name, tensor)| (name, tensor.values().collect())).collect()
 }
@@ -84,7 +85,7 @@ proptest! {
 
 #[test]
 fn backwards_read_as_if_written_by_hand() {
-    let examples = ["jumprelu", "mish", "situglu", "starrelu", "statistics", "xielu"];
+    let examples = ["dropout", "jumprelu", "mish", "polynorm", "situglu", "starrelu", "statistics", "sub_ln", "xielu"];
     let examples = examples.map(|name| Epilogue::load_all(support::example(name)).unwrap().remove(0));
     for epilogue in Epilogue::built_in().into_iter().chain(examples) {
         support::snapshot("backward", epilogue.name(), &epilogue.grad().unwrap().to_string());

@@ -62,8 +62,8 @@ fn emit(epilogue: &Epilogue, choices: &mut Choices) {
     for input in epilogue.inputs()[1..].iter().filter(|input| !folds_defaults || input.default.is_none()) {
         call = call.input(&input.name, tensor(&input.axes.shape(groups, rows, cols)));
     }
-    match Plan::new(&call.with_options(options)) {
-        Ok(plan) => assert!(plan.emit().is_ascii()),
+    match Plan::stages(&call.seed(Tensor::new((), DType::I64, &[])).with_options(options)) {
+        Ok(plans) => assert!(plans.iter().all(|plan| plan.emit().is_ascii())),
         Err(error) => assert!(matches!(error, Error::Plan(_)), "{error}"),
     }
 }

@@ -57,6 +57,7 @@ class Epilogue:
         self._input_axes = {name: _axes(axes) for name, axes in native.inputs}
         self._output_axes = tuple(_axes(axes) for _, axes, _ in native.outputs)
         self._formats = tuple(native.formats)
+        self._is_random = native.is_random
         self._unbound = Bound(self, {})
         self._results = _tuple_type(self.outputs)
         self._mlp_results = _tuple_type(("y", *self.outputs[1:]))

@@ -35,6 +35,9 @@ class Epilogue:
     def formats(self) -> list[str | None]: ...
     @property
     def leading_output(self) -> int | None: ...
+    @property
+    def is_random(self) -> bool: ...
+    def quote(self, line: int) -> str | None: ...
     def grad(self) -> Epilogue: ...
     def backward_reads(self, input: str) -> bool: ...
 
@@ -73,6 +76,7 @@ class Layer:
         torch: Torch,
         operation: str,
         act: Epilogue,
+        post: Epilogue | None,
         pairs: str,
         deterministic: bool | None,
         schedule: str,
@@ -91,6 +95,7 @@ class Layer:
         device: torch.device,
         ordinal: int | None,
         strict: bool,
+        searches: bool,
         allocate: Callable[..., torch.Tensor],
         observer: Callable[[Enqueued], None] | None,
     ) -> dict[str, Any]: ...

@@ -11,7 +11,7 @@ use crate::codegen::{Backend, KernelKey, Plan};
 use crate::common::environment::Environment;
 use crate::common::error::refuse;
 use crate::common::schedule::BackendName;
-use crate::{Arch, Call, Result};
+use crate::{Arch, Call, Result, program};
 
 fn named(name: BackendName) -> &'static dyn Backend {
     match name {
@@ -40,8 +40,18 @@ impl KernelKey {
 }
 
 impl Plan {
-    /// Plans the GPU kernel of a call. Only the tensors' types and layouts matter, so their data may be `()`.
+    /// Plans the GPU kernel of a call, or the first of its [stages](Self::stages). Only the tensors' types and layouts
+    /// matter, so their data may be `()`.
     pub fn new<D>(call: &Call<D>) -> Result<Self> {
+        Self::of_stage(&program::stages(call)?[0])
+    }
+
+    /// Plans each of a call's kernels, in order. There are several if its epilogue has row statistics.
+    pub fn stages<D>(call: &Call<D>) -> Result<Vec<Self>> {
+        program::stages(call)?.iter().map(Self::of_stage).collect()
+    }
+
+    fn of_stage(call: &Call<()>) -> Result<Self> {
         Self::of(call.epilogue.formula(), KernelKey::of(&Checked::new(call, Environment::read()?)?, call.options.arch)?)
     }
 }

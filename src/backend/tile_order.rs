@@ -5,7 +5,7 @@ use crate::codegen::{KernelKey, Plan, Shape, Tile, tiling};
 use crate::common::environment::Environment;
 use crate::common::error::refuse;
 use crate::common::schedule::ScheduleOptions;
-use crate::{Call, Result};
+use crate::{Call, Result, program};
 
 /// A GEMM's schedule as planned, and its tiles in the order in which they are handed out.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,6 +31,7 @@ pub fn planned_lines<D>(call: &Call<D>, sms: u32) -> Result<ScheduleOptions> {
 }
 
 fn schedule<D>(call: &Call<D>, sms: u32) -> Result<(Plan, Shape, ScheduleOptions)> {
+    let call = &program::stages(call)?[0];
     let checked = Checked::new(call, Environment::read()?)?;
     let plan = Plan::of(call.epilogue.formula(), KernelKey::of(&checked, call.options.arch)?)?;
     let Some(gemm) = &plan.gemm else { refuse!(Argument, "only a GEMM has a schedule") };

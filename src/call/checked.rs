@@ -60,6 +60,7 @@ impl<'a, D> Checked<'a, D> {
         };
         checked.inputs = checked.bind_inputs()?;
         checked.choose_outputs()?;
+        check_seed(call)?;
 
         if let Some(offsets) = call.group_offsets.as_ref().filter(|offsets| offsets.len() != sizes.groups) {
             refuse!(Argument, "{} matrices are listed; expected {}, one for each group", offsets.len(), sizes.groups);
@@ -86,6 +87,16 @@ impl<'a, D> Checked<'a, D> {
             }
         }
         Ok(checked)
+    }
+
+    /// For each input of the epilogue, whether it has a value. The product has.
+    pub fn present(&self) -> Vec<bool> {
+        self.inputs.iter().enumerate().map(|(index, input)| index == 0 || input.is_some()).collect()
+    }
+
+    /// For each output of the epilogue, whether it is asked for.
+    pub fn wanted(&self) -> Vec<bool> {
+        self.outputs.iter().map(Option::is_some).collect()
     }
 
     /// The tensors that the call gives, with a quantised output as its parts.
@@ -201,6 +212,17 @@ impl<'a, D> Checked<'a, D> {
             self.quantized.push(format.map(|format| Quantized::layout(&output.name, format, &shape)).transpose()?);
         }
         Ok(())
+    }
+}
+
+fn check_seed<D>(call: &Call<D>) -> Result<()> {
+    match &call.seed {
+        Some(seed) if seed.dtype != DType::I64 => refuse!(Type, "`seed` has type {}; expected i64", seed.dtype),
+        Some(seed) if seed.count() != 1 => refuse!(Argument, "`seed` has shape {:?}; expected one element", seed.shape),
+        None if call.epilogue.is_random() => {
+            refuse!(Argument, "`seed` is missing, but `{}` calls `uniform()`", call.epilogue.name())
+        }
+        _ => Ok(()),
     }
 }
 

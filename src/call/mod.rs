@@ -30,6 +30,9 @@ pub struct Call<D> {
     /// For a row GEMM after a routing: the `[tokens, top]` ids, which were written before the kernel ahead of it began.
     /// They are only a hint of the weights that it will read.
     pub(crate) chosen: Option<Tensor<D>>,
+    pub(crate) seed: Option<Tensor<D>>,
+    /// After a routing: each row's choice, which `uniform()` takes for the row's number.
+    pub(crate) choices: Option<Tensor<D>>,
     /// How it is to be run.
     pub options: Options,
 }
@@ -108,6 +111,8 @@ impl<D> Call<D> {
             group_offsets: None,
             gather: None,
             chosen: None,
+            seed: None,
+            choices: None,
             options: Options::default(),
         }
     }
@@ -151,6 +156,11 @@ impl<D> Call<D> {
     pub fn number(mut self, name: &str, number: f64) -> Self {
         self.inputs.push((name.to_owned(), Argument::Number(number)));
         self
+    }
+
+    /// Gives the seed of `uniform()`, as one i64. It is a tensor so that a replayed graph can draw new numbers.
+    pub fn seed(self, seed: Tensor<D>) -> Self {
+        Self { seed: Some(seed), ..self }
     }
 
     /// Asks for an output, in its own type or in `dtype`. Once any is asked for, the others are not computed.
@@ -216,10 +226,37 @@ impl<D> Call<D> {
             Some(Gather { side, index }) => Some(Gather { side: *side, index: convert("index", index)? }),
             None => None,
         };
-        let chosen = self.chosen.as_ref().map(|ids| convert("topk_ids", ids)).transpose()?;
+        let mut optional =
+            |name, tensor: &'a Option<_>| tensor.as_ref().map(|tensor| convert(name, tensor)).transpose();
+        let chosen = optional("topk_ids", &self.chosen)?;
+        let (seed, choices) = (optional("seed", &self.seed)?, optional("route.choices", &self.choices)?);
         let (epilogue, wanted, options) = (self.epilogue.clone(), self.wanted.clone(), self.options.clone());
         let (names, group_offsets) = (self.names, self.group_offsets.clone());
-        Ok(Call { epilogue, operands, offs, inputs, wanted, names, group_offsets, gather, chosen, options })
+        Ok(Call {
+            epilogue,
+            operands,
+            offs,
+            inputs,
+            wanted,
+            names,
+            group_offsets,
+            gather,
+            chosen,
+            seed,
+            choices,
+            options,
+        })
+    }
+
+    /// The same call with another epilogue, which gets the inputs that it has a name for and gives all of its outputs.
+    pub(crate) fn with_epilogue(mut self, epilogue: Epilogue) -> Self {
+        self.inputs.retain(|(name, _)| epilogue.inputs().iter().any(|input| input.name == *name));
+        Self { epilogue, wanted: None, ..self }
+    }
+
+    /// The same call without its GEMM, whose product has been stored.
+    pub(crate) fn over(self, product: Tensor<D>) -> Self {
+        Self { operands: Operands::Stored(product), group_offsets: None, gather: None, chosen: None, ..self }
     }
 
     /// All that it reads.

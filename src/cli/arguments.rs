@@ -32,6 +32,9 @@ pub enum Command {
         /// Print only how it differs from this file, and fail if it does
         #[arg(long, value_name = "SNAPSHOT")]
         check: Option<PathBuf>,
+        /// Only this kernel of an epilogue with row statistics, counted from 1
+        #[arg(long, value_name = "N")]
+        stage: Option<usize>,
     },
     /// Compile a kernel through the cache, which needs no GPU
     Compile {
@@ -40,6 +43,9 @@ pub enum Command {
         /// Also write the machine code to this file
         #[arg(short, long, value_name = "CUBIN")]
         output: Option<PathBuf>,
+        /// Only this kernel of an epilogue with row statistics, counted from 1
+        #[arg(long, value_name = "N")]
+        stage: Option<usize>,
         #[command(flatten)]
         step: Step,
     },
@@ -108,7 +114,7 @@ pub struct Shared {
 #[derive(Args)]
 pub struct Step {
     /// Compile every kernel that a training step of expert_mlp or moe asks for, side by side
-    #[arg(long, conflicts_with_all = ["kernel", "output"])]
+    #[arg(long, conflicts_with_all = ["kernel", "output", "stage"])]
     pub step: bool,
     /// With --step, the type of one tensor, such as prob=f32 [default: both f32 and the operands' type]
     #[arg(long = "type", value_name = "NAME=TYPE", value_delimiter = ',', value_parser = typing, requires = "step")]

@@ -68,6 +68,7 @@ pub enum Role<'a> {
     /// `w`, or `dy` for a weight gradient.
     Factor,
     Offs,
+    Seed,
     Input(&'a Input),
 }
 
@@ -190,6 +191,9 @@ impl<'a> Job<'a> {
         };
         let (x, factor) = (fill(Role::X, dtype, &[rows, k])?, fill(Role::Factor, dtype, &factor)?);
         let mut call = self.call(x.into(), factor.into(), fill(Role::Offs, DType::I32, &[groups])?)?;
+        if self.epilogue.is_random() {
+            call = call.seed(fill(Role::Seed, DType::I64, &[])?);
+        }
         // A typical weight gradient overwrites its output, so it has no `onto`.
         for input in self.open_inputs().filter(|_| !self.is_wgrad()) {
             let shape = input.axes.shape(groups, rows, n / self.epilogue.inputs()[0].axes.halves());

@@ -18,6 +18,7 @@ pub enum Argument {
     Destination(usize),
     Broadcast(usize),
     Reduction(usize),
+    Random,
 }
 
 /// The fields of `Arguments` that depend on the epilogue, with their names.
@@ -40,6 +41,7 @@ pub fn argument_fields(plan: &Plan) -> Vec<(String, Argument)> {
     for (at, reduced) in epilogue.reductions.iter().enumerate() {
         fields.push((format!("{}_reduction", outputs[reduced.output]), Argument::Reduction(at)));
     }
+    fields.extend(epilogue.is_random().then(|| ("random".to_owned(), Argument::Random)));
     fields
 }
 
@@ -50,6 +52,7 @@ fn arguments(plan: &Plan) -> Struct {
         Argument::Destination(_) => destination().into(),
         Argument::Broadcast(_) => broadcast().into(),
         Argument::Reduction(_) => Pointer("float"),
+        Argument::Random => random().into(),
     };
     let fields = argument_fields(plan).into_iter();
     fields
@@ -77,6 +80,14 @@ fn broadcast() -> Struct {
         .with(Pointer("const void"), "data", "")
         .with(U64, "along across", "")
         .with(F32, "number", "")
+}
+
+fn random() -> Struct {
+    Struct::new("Random").with(Pointer("const u32"), "seed", "two words").with(
+        Pointer("const u32"),
+        "rows",
+        "null, or the number that each row draws with",
+    )
 }
 
 fn problem(plan: &Plan) -> Struct {

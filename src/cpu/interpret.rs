@@ -6,6 +6,7 @@ use rayon::prelude::*;
 
 use super::{View, chunks, formats, split_off};
 use crate::call::{Argument, Checked};
+use crate::ir::random::RowKey;
 use crate::ir::{Across, Along, Formula, Node, Output, Reduction, Value};
 use crate::{DType, Pairs, Result, Tensor};
 
@@ -27,6 +28,8 @@ struct Interpreter<'a> {
     cols: usize,
     pairs: Pairs,
     is_double: bool,
+    seed: u64,
+    choices: Option<View<'a>>,
 }
 
 pub fn run<'a>(
@@ -44,12 +47,14 @@ pub fn run<'a>(
             *tensor = Tensor::new(tensor.data, tensor.dtype, &[groups * n, k]);
         }
     }
-    let present: Vec<_> = arguments.iter().map(Option::is_some).collect();
-    let wanted: Vec<_> = checked.outputs.iter().map(Option::is_some).collect();
-    let formula = checked.call.epilogue.formula().lower(&present, &wanted);
+    let wanted = checked.wanted();
+    let formula = checked.call.epilogue.formula().lower(&checked.present(), &wanted);
     let (order, is_double) = (formula.graph.reachable(&formula.roots()), checked.dtype == DType::F64);
     let (cols, pairs) = (checked.sizes.cols, checked.call.options.pairs);
-    let interpreter = Interpreter { formula, order, arguments, cols, pairs, is_double };
+    let seed =
+        checked.call.seed.as_ref().and_then(|seed| seed.data.first_chunk()).map_or(0, |&seed| u64::from_le_bytes(seed));
+    let choices = checked.call.choices.clone();
+    let interpreter = Interpreter { formula, order, arguments, cols, pairs, is_double, seed, choices };
 
     let blank = checked.outputs.iter().flatten().map(|described| Tensor::zeros(described.dtype, &described.shape));
     let mut results = blank.collect::<Result<Vec<_>>>()?;
@@ -144,6 +149,11 @@ impl Interpreter<'_> {
         match &self.formula.graph[value] {
             Node::Constant(bits) => to.push(f64::from_bits(*bits)),
             Node::Cols => to.push(self.cols as f64),
+            &Node::Uniform(place) => {
+                let row = self.choices.as_ref().map_or(row as u32, |choices| choices.at(row) as u32);
+                let key = RowKey::new(self.seed, place, row);
+                to.extend(cols.map(|col| f64::from(key.uniform(col as u32))));
+            }
             &Node::Input { index, half } => match &self.arguments[index] {
                 Some(Argument::Tensor(tensor)) => {
                     let axes = self.formula.inputs[index].axes;

@@ -10,11 +10,13 @@ mod program;
 
 use std::ops::Range;
 
+use program::Memory;
 pub use program::execute;
 
 use crate::call::{Checked, Operands, group_ends};
 use crate::common::environment::Environment;
 use crate::common::error::refuse;
+use crate::program::Program;
 use crate::{Call, Error, Result, Tensor};
 
 /// Rows that one task works on. It is fixed, so that results do not depend on the number of threads.
@@ -27,8 +29,14 @@ type View<'a> = Tensor<&'a [u8]>;
 
 /// Runs a call, and gives its outputs by name, as [`Call::outputs`] lists them.
 pub fn run<D: AsRef<[u8]>>(call: &Call<D>) -> Result<Vec<(String, Tensor)>> {
-    let call = borrowed(call)?;
-    let checked = Checked::new(&call, Environment::read()?)?;
+    let (program, arguments) = Program::of_call(&borrowed(call)?)?;
+    let mut memory = Memory::after(&program, arguments)?;
+    Ok(program.results.parts().map(|(name, part)| (name, part.with_data(memory.take(part)))).collect())
+}
+
+/// The same for a call that needs no row statistic.
+fn run_stage(call: &Call<&[u8]>) -> Result<Vec<(String, Tensor)>> {
+    let checked = Checked::new(call, Environment::read()?)?;
     let sizes = checked.sizes;
     let ends = call.offs.as_ref().map_or(Ok(vec![sizes.rows]), |offs| group_ends(offs, sizes.rows))?;
     let groups = ranges(&ends);

@@ -14,23 +14,33 @@ use crate::{DType, Result, Tensor};
 pub fn execute<D: AsRef<[u8]>>(program: &Program, arguments: &Bindings<D>) -> Result<Bindings<Vec<u8>>> {
     program.check(arguments)?;
     let arguments = arguments.try_map(|name, tensor| Ok(tensor.readable(name)?.view()))?;
-    let mut memory = Memory(arguments.tensors().map(|tensor| Cow::Borrowed(tensor.data)).collect());
-    memory.0.resize(program.buffers.len(), Cow::default());
-    for op in &program.ops {
-        for (BufferId(buffer), written) in op.writes().into_iter().zip(memory.evaluate(op)?) {
-            memory.0[buffer] = written.data.into();
-        }
-    }
+    let mut memory = Memory::after(program, arguments.tensors().map(|tensor| tensor.data))?;
     let mut results = program.results.clone();
     let is_written = |tensor: &Tensor<BufferId>| matches!(memory.0[tensor.data.0], Cow::Owned(_));
     results.0.extend(program.arguments.0.iter().filter(|(_, given)| given.tensors().any(is_written)).cloned());
-    Ok(results.map(|tensor| std::mem::take(&mut memory.0[tensor.data.0]).into_owned()))
+    Ok(results.map(|tensor| memory.take(tensor)))
 }
 
 /// The bytes of each buffer.
-struct Memory<'a>(Vec<Cow<'a, [u8]>>);
+pub struct Memory<'a>(Vec<Cow<'a, [u8]>>);
 
-impl Memory<'_> {
+impl<'a> Memory<'a> {
+    /// Runs a program on the bytes of its arguments.
+    pub fn after(program: &Program, arguments: impl IntoIterator<Item = &'a [u8]>) -> Result<Self> {
+        let mut memory = Self(arguments.into_iter().map(Cow::Borrowed).collect());
+        memory.0.resize(program.buffers.len(), Cow::default());
+        for op in &program.ops {
+            for (BufferId(buffer), written) in op.writes().into_iter().zip(memory.evaluate(op)?) {
+                memory.0[buffer] = written.data.into();
+            }
+        }
+        Ok(memory)
+    }
+
+    pub fn take(&mut self, tensor: &Tensor<BufferId>) -> Vec<u8> {
+        std::mem::take(&mut self.0[tensor.data.0]).into_owned()
+    }
+
     fn view(&self, tensor: &Tensor<BufferId>) -> View<'_> {
         tensor.with_data(&self.0[tensor.data.0][..])
     }
@@ -39,7 +49,7 @@ impl Memory<'_> {
     fn evaluate(&self, op: &Op) -> Result<Vec<Tensor>> {
         Ok(match op {
             Op::Call { call, .. } => {
-                let outputs = super::run(&call.try_map(|_, tensor| Ok(self.view(tensor)))?)?;
+                let outputs = super::run_stage(&call.try_map(|_, tensor| Ok(self.view(tensor)))?)?;
                 outputs.into_iter().map(|(_, output)| output).collect()
             }
             Op::Route(route) => self.route(route)?,

@@ -68,7 +68,7 @@ impl Gpu {
             resident.enqueue(Some([order.address(), log.address()]))?;
             self.synchronize()?;
         }
-        let Some((Kernel { plan: Some(plan), .. }, shape)) = &resident.launch.op.main else {
+        let Some((Kernel { plan: Some(plan), .. }, shape)) = &resident.launch.ops[0].main else {
             refuse!(Argument, "a GEMM without columns launches no kernel, so there is nothing to trace")
         };
         let words: Vec<_> = order.read()?.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word) as usize).collect();

@@ -15,9 +15,20 @@ use crate::{Call, DType, Epilogue, Options, Result, Tensor};
 /// A checked call whose kernels are loaded. It can be run any number of times.
 pub struct Launch {
     pub(super) gpu: Arc<Gpu>,
-    pub(super) op: LoadedOp,
-    inputs: Vec<DevicePtr>,
+    /// One for each stage.
+    pub(super) ops: Vec<LoadedOp>,
+    buffers: Vec<Place>,
     outputs: Vec<(String, Tensor<()>)>,
+    workspace_bytes: usize,
+}
+
+/// Where one of the program's buffers lies.
+#[derive(Clone, Copy)]
+enum Place {
+    Input(DevicePtr),
+    Output(usize),
+    /// What one stage leaves for the next lies at this offset, after the stages' own workspace.
+    Workspace(usize),
 }
 
 impl Gpu {
@@ -56,16 +67,23 @@ impl Gpu {
         self.launch_of(program, arguments.tensors().map(|tensor| tensor.data).collect())
     }
 
-    /// `program` must have one operation, whose outputs are its results.
     fn launch_of(self: &Arc<Self>, mut program: Program, inputs: Vec<DevicePtr>) -> Result<Launch> {
         let misalignments: Vec<_> = inputs.iter().copied().map(Address::misalignment_of).collect();
         let lowered = self.target(Environment::read()?).lower(&mut program, &misalignments)?;
-        let (op, mut outputs) = (self.load(lowered, || None)?.remove(0), Vec::new());
-        program.results.try_map(|name, result| {
-            outputs.push((name.to_owned(), result.with_data(())));
-            Ok(result.with_data(()))
-        })?;
-        Ok(Launch { gpu: self.clone(), op, inputs, outputs })
+        let ops = self.load(lowered, || None)?;
+        let mut workspace_bytes = ops.iter().map(|op| op.workspace_bytes).max().unwrap_or(0);
+        let written = program.buffers.iter().enumerate().skip(inputs.len()).map(|(buffer, layout)| {
+            program.results.tensors().position(|result| result.data.0 == buffer).map(Place::Output).unwrap_or_else(
+                || {
+                    let offset = workspace_bytes.next_multiple_of(256);
+                    workspace_bytes = offset + layout.span();
+                    Place::Workspace(offset)
+                },
+            )
+        });
+        let buffers = inputs.iter().copied().map(Place::Input).chain(written).collect();
+        let outputs = program.results.parts().map(|(name, part)| (name, part.with_data(()))).collect();
+        Ok(Launch { gpu: self.clone(), ops, buffers, outputs, workspace_bytes })
     }
 }
 
@@ -75,14 +93,14 @@ impl Launch {
         &self.outputs
     }
 
-    /// The scratch memory that a run needs, for slots and copies. It is often 0.
+    /// The scratch memory that a run needs, for slots, copies and row statistics. It is often 0.
     pub fn workspace_bytes(&self) -> usize {
-        self.op.workspace_bytes
+        self.workspace_bytes
     }
 
     /// The kernels that a run enqueues, in order.
     pub fn kernels(&self) -> impl Iterator<Item = &Launched> {
-        self.op.kernels()
+        self.ops.iter().flat_map(LoadedOp::kernels)
     }
 
     /// Enqueues the call on `stream`, without waiting for anything. The stream may be capturing a graph.
@@ -114,9 +132,16 @@ impl Launch {
         names
             .zip(outputs.iter().chain([&workspace]))
             .try_for_each(|(name, &address)| require_aligned(&format!("`{name}`"), address))?;
-        let frame = Frame { buffers: &[&self.inputs, outputs].concat(), workspace, trace };
-        // SAFETY: the caller vouches for the memory and the stream.
-        unsafe { self.op.enqueue(&self.gpu.queue(stream)?, &frame) }
+        let buffers = self.buffers.iter().map(|&place| match place {
+            Place::Input(address) => address,
+            Place::Output(index) => outputs[index],
+            Place::Workspace(offset) => DevicePtr(workspace.0 + offset as u64),
+        });
+        let frame = Frame { buffers: &buffers.collect::<Vec<_>>(), workspace, trace };
+        // SAFETY: the caller vouches for the stream.
+        let queue = unsafe { self.gpu.queue(stream) }?;
+        // SAFETY: the caller vouches for the memory.
+        self.ops.iter().try_for_each(|op| unsafe { op.enqueue(&queue, &frame) })
     }
 }
 

@@ -17,13 +17,14 @@ use crate::common::schedule::ScheduleOptions;
 use crate::driver::events::Stopwatch;
 use crate::driver::failed;
 use crate::lower::{LoweredOp, Step};
-use crate::{Call, Result};
+use crate::{Call, Result, program};
 
 /// What memory holds before a run whose bits count, so that an element that is left out shows. It is finite in every
 /// type, since a pointer-array weight gradient adds to it.
 const BLANK: u32 = 0x3c5a_3c5a;
 
-/// A call on a GPU, with outputs of its own: running it any number of times changes nothing of the caller's.
+/// A call on a GPU, with outputs of its own: running it any number of times changes nothing of the caller's. Of a call
+/// with row statistics it is the first stage, which has the GEMM.
 pub struct Track {
     pub(crate) gpu: Arc<Gpu>,
     pub(crate) call: Call<DevicePtr>,
@@ -67,7 +68,8 @@ impl Track {
             refuse!(Argument, "the stream is capturing a graph, so nothing on it can be timed; tune before capturing");
         }
         gpu.synchronize()?;
-        let (mut call, described) = (call.clone(), call.outputs()?);
+        let mut call = program::first_stage(call)?;
+        let described = call.outputs()?;
         call.options.arch = gpu.arch();
         let outputs = described.iter().map(|(_, output)| {
             let words = output.span().div_ceil(4).max(1);

@@ -45,6 +45,9 @@ pub enum Level {
 }
 
 impl Axes {
+    pub(crate) const ROW: Self = Self { along: Along::Row, across: Across::None };
+    pub(crate) const ELEMENT: Self = Self { along: Along::Row, across: Across::Col };
+
     /// Whether there is a value for every row and column.
     pub fn is_element(self) -> bool {
         self.level() == Level::Element

@@ -1,18 +1,16 @@
 //! Wraps an activation in what a training step adds to it.
 
-use super::{Across, Along, Axes, Formula, Input, Node, Op, Output};
-
-const BY_ROW: Axes = Axes { along: Along::Row, across: Across::None };
+use super::{Along, Axes, Formula, Input, Node, Op, Output};
 
 impl Formula {
     /// The input through which the formula takes each row's routing weight, if it declares one.
     pub fn routing_weight(&self) -> Option<usize> {
-        self.inputs.iter().position(|input| input.name == "prob" && input.axes == BY_ROW)
+        self.inputs.iter().position(|input| input.name == "prob" && input.axes == Axes::ROW)
     }
 
-    /// `prob * self(acc + bias1)`, where `prob` weights the first output alone. The new inputs come last. A formula
+    /// `prob * self(acc + bias)`, where `prob` weights the first output alone. The new inputs come last. A formula
     /// with a routing weight of its own gets no second one.
-    pub fn expert(&self) -> Self {
+    pub fn expert(&self, bias: &str) -> Self {
         let (product, first_new, mut names) = (self.inputs[0].axes, self.inputs.len(), self.names());
         let bias_axes = Axes { along: Along::Group, ..product };
         let mut expert = self.rewritten(|graph, node| {
@@ -20,15 +18,51 @@ impl Formula {
             let operands = [graph.input(0, half, product), graph.input(first_new, half, bias_axes)];
             Some(graph.apply(Op::Add, &operands))
         });
-        expert.inputs.push(Input { name: names.fresh("bias1"), axes: bias_axes, default: Some(0.0) });
+        expert.inputs.push(Input { name: names.fresh(bias), axes: bias_axes, default: Some(0.0) });
         if self.routing_weight().is_none() {
-            let prob = expert.graph.input(first_new + 1, 0, BY_ROW);
+            let prob = expert.graph.input(first_new + 1, 0, Axes::ROW);
             for value in &mut expert.outputs[0].values {
                 *value = expert.graph.apply(Op::Mul, &[prob, *value]);
             }
-            expert.inputs.push(Input { name: names.fresh("prob"), axes: BY_ROW, default: Some(1.0) });
+            expert.inputs.push(Input { name: names.fresh("prob"), axes: Axes::ROW, default: Some(1.0) });
         }
         expert
+    }
+
+    /// The same with its routing weight optional, if leaving that out and weighting the first output afterwards comes to
+    /// the same thing.
+    pub fn unweighted(&self) -> Option<Self> {
+        let Some(weight) = self.routing_weight() else { return Some(self.clone()) };
+        // The power of the weight that each value is proportional to, if there is one.
+        let mut powers = vec![Some(0i32); self.graph.len()];
+        for value in self.graph.reachable(&self.roots()) {
+            let of: Option<Vec<_>> = self.graph.operands(value).iter().map(|operand| powers[operand.index()]).collect();
+            powers[value.index()] = of.and_then(|of| match (&self.graph[value], &of[..]) {
+                (Node::Input { index, .. }, _) => Some((*index == weight).into()),
+                (Node::Apply(Op::Mul, _), &[a, b]) => a.checked_add(b),
+                (Node::Apply(Op::Div, _), &[a, 0]) | (Node::Apply(Op::Neg, _), &[a]) => Some(a),
+                (Node::Apply(Op::Add | Op::Sub, _), &[a, b]) | (Node::Apply(Op::Where, _), &[0, a, b]) => {
+                    (a == b).then_some(a)
+                }
+                _ => of.iter().all(|&power| power == 0).then_some(0),
+            });
+        }
+        let mut outputs = self.outputs.iter().enumerate();
+        outputs.all(|(at, output)| output.values.iter().all(|v| powers[v.index()] == Some((at == 0).into()))).then(
+            || {
+                let mut unweighted = self.clone();
+                unweighted.inputs[weight].default = Some(1.0);
+                unweighted
+            },
+        )
+    }
+
+    /// The same with its random numbers drawn at the places that follow those of `other`.
+    pub fn drawing_after(&self, other: &Self) -> Self {
+        let first = other.draws().last().map_or(0, |last| last + 1);
+        self.rewritten(
+            |graph, node| if let Node::Uniform(place) = node { Some(graph.uniform(first + place)) } else { None },
+        )
     }
 
     /// The same with the product as a last output, for the backward pass to read.

@@ -20,6 +20,8 @@ pub enum Node {
     Constant(u64),
     /// The number of columns.
     Cols,
+    /// A random number for each element. It holds the place of its `uniform()` in the text, counted from 0.
+    Uniform(u32),
     Input {
         index: usize,
         half: usize,
@@ -32,6 +34,7 @@ struct Entry {
     node: Node,
     axes: Axes,
     name: Option<String>,
+    line: u32,
     /// For a chain of `not`s, the value at its end and whether their number is odd. A chain may be very long.
     under_nots: Option<(Value, bool)>,
 }
@@ -40,6 +43,8 @@ struct Entry {
 pub struct Graph {
     entries: Vec<Entry>,
     known: HashMap<Node, Value>,
+    /// The line of the user's text that new values are put down to, or 0. Only the search for a NaN reads these.
+    pub current_line: u32,
 }
 
 impl std::ops::Index<Value> for Graph {
@@ -55,6 +60,11 @@ impl Graph {
         self.entries.len()
     }
 
+    /// All that it has ever held, operands first.
+    pub fn values(&self) -> impl Iterator<Item = Value> {
+        (0..self.len() as u32).map(Value)
+    }
+
     pub fn axes(&self, value: Value) -> Axes {
         self.entries[value.index()].axes
     }
@@ -62,6 +72,11 @@ impl Graph {
     /// What the user called the value.
     pub fn name(&self, value: Value) -> Option<&str> {
         self.entries[value.index()].name.as_deref()
+    }
+
+    /// The line that first computes the value, or whose derivative it is part of.
+    pub fn line(&self, value: Value) -> u32 {
+        self.entries[value.index()].line
     }
 
     /// Names a value that has no name yet.
@@ -105,6 +120,10 @@ impl Graph {
         self.intern(Node::Cols, Axes::default())
     }
 
+    pub fn uniform(&mut self, place: u32) -> Value {
+        self.intern(Node::Uniform(place), Axes::ELEMENT)
+    }
+
     /// One half of an input that has these axes.
     pub fn input(&mut self, index: usize, half: usize, axes: Axes) -> Value {
         self.intern(Node::Input { index, half }, Axes { across: axes.across.min(Across::Col), ..axes })
@@ -112,6 +131,9 @@ impl Graph {
 
     pub fn apply(&mut self, op: Op, operands: &[Value]) -> Value {
         debug_assert_eq!(operands.len(), op.arity());
+        if op.statistic().is_some() {
+            return self.intern(Node::Apply(op, operands.to_vec()), Axes::ROW);
+        }
         if let Some(simpler) = self.simplify(op, operands) {
             return simpler;
         }
@@ -173,7 +195,7 @@ impl Graph {
                 }
                 _ => None,
             };
-            self.entries.push(Entry { node: node.clone(), axes, name: None, under_nots });
+            self.entries.push(Entry { node: node.clone(), axes, name: None, line: self.current_line, under_nots });
             Value(self.entries.len() as u32 - 1)
         })
     }
@@ -202,7 +224,7 @@ impl Graph {
     }
 
     /// Copies what the roots depend on into a new graph, and updates them. `rule` is given each node, with its
-    /// operands already copied, and may return something else to stand for it. Names carry over.
+    /// operands already copied, and may return something else to stand for it. Names and lines carry over.
     pub fn rewrite<'a>(
         &self,
         roots: impl IntoIterator<Item = &'a mut Value>,
@@ -215,6 +237,7 @@ impl Graph {
                 Node::Apply(op, operands) => Node::Apply(*op, operands.iter().map(|v| copies[v.index()]).collect()),
                 leaf => leaf.clone(),
             };
+            graph.current_line = self.line(value);
             let copy = rule(&mut graph, &node).unwrap_or_else(|| match node {
                 Node::Apply(op, operands) => graph.apply(op, &operands),
                 leaf => graph.intern(leaf, self.axes(value)),
@@ -227,6 +250,7 @@ impl Graph {
         for root in roots {
             *root = copies[root.index()];
         }
+        graph.current_line = 0;
         graph
     }
 }

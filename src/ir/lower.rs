@@ -42,7 +42,7 @@ impl Formula {
                 let gone = |value: Value| vanished.contains(&value);
                 let zero = |value: Value| gone(value) || graph.as_constant(value) == Some(0.0);
                 match (op, operands.as_slice()) {
-                    (Op::Mul | Op::Div | Op::Neg, &[a, ..]) if gone(a) => Some(a),
+                    (Op::Mul | Op::Div | Op::Neg | Op::RowSum, &[a, ..]) if gone(a) => Some(a),
                     (Op::Mul, &[_, b]) if gone(b) => Some(b),
                     (Op::Add | Op::Sub, &[a, b]) if gone(b) => Some(a),
                     (Op::Add, &[a, b]) if gone(a) => Some(b),

@@ -9,13 +9,17 @@ pub mod grad;
 mod graph;
 pub mod listing;
 mod lower;
+mod nan;
 mod op;
 mod pairs;
 mod print;
+pub mod random;
+mod stages;
 
 pub use axes::{Across, Along, Axes, Level};
 pub use graph::{Graph, Node, Value};
 pub use op::{Binds, Op};
+pub use stages::Stages;
 
 use crate::DType;
 use crate::common::words::word_enum;
@@ -120,6 +124,34 @@ impl Formula {
             }
         }
         reads
+    }
+
+    /// The places of the `uniform()`s that the outputs read, in ascending order.
+    pub fn draws(&self) -> Vec<u32> {
+        let nodes = self.graph.reachable(&self.roots()).into_iter().map(|value| &self.graph[value]);
+        let mut places: Vec<_> =
+            nodes.filter_map(|node| if let Node::Uniform(place) = node { Some(*place) } else { None }).collect();
+        places.sort_unstable();
+        places
+    }
+
+    /// Whether an output needs a row statistic.
+    pub fn has_statistics(&self) -> bool {
+        let is_statistic = |value| matches!(self.graph[value], Node::Apply(op, _) if op.statistic().is_some());
+        self.graph.reachable(&self.roots()).into_iter().any(is_statistic)
+    }
+
+    /// Puts the input `first` in front, and drops the others that no output needs.
+    pub fn with_only_needed_inputs(&self, first: usize) -> Self {
+        let is_scale = |name| self.outputs.iter().any(|output| output.tensor_scale.as_ref() == Some(name));
+        let needed = self.reads().into_iter().zip(&self.inputs).map(|(read, input)| read || is_scale(&input.name));
+        let others = needed.enumerate().filter_map(|(index, needed)| (needed && index != first).then_some(index));
+        let kept: Vec<_> = [first].into_iter().chain(others).collect();
+        let renumbered = self.rewritten(|graph, node| {
+            let Node::Input { index, half } = *node else { return None };
+            Some(graph.input(kept.iter().position(|&old| old == index)?, half, self.inputs[index].axes))
+        });
+        Self { inputs: kept.iter().map(|&old| self.inputs[old].clone()).collect(), ..renumbered }
     }
 
     /// The names of the inputs and outputs.

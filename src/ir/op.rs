@@ -1,5 +1,7 @@
 //! The primitive operations: how each is spelt, and what it computes.
 
+use super::Reduction;
+
 /// How tightly an operator binds, loosest first. The order is Python's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Binds {
@@ -98,6 +100,12 @@ operations! {
     Erf       "erf"       Atom       |a| libm::erf(a);
     Sigmoid   "sigmoid"   Atom       |a| (1.0 + (-a).exp()).recip();
     Surrogate "surrogate" Atom       |value, _| value;
+    // What a store keeps of a value. Unlike `to_bf16` and `to_f16`, these overflow to infinity.
+    AsBf16    "as_bf16"   Atom       |a| half::bf16::from_f64(a);
+    AsF16     "as_f16"    Atom       |a| half::f16::from_f64(a);
+    // These are the values for a row of one column. Nothing evaluates them: see `stages`.
+    RowSum    "row_sum"   Atom       |a| a;
+    RowMax    "row_max"   Atom       |a| a;
 }
 
 impl Op {
@@ -108,7 +116,16 @@ impl Op {
 
     /// The functions that users can call.
     pub fn functions() -> impl Iterator<Item = Self> + Clone {
-        Self::ALL.iter().copied().filter(|&op| op.binds() == Binds::Atom)
+        Self::ALL.iter().copied().filter(|&op| op.binds() == Binds::Atom && !matches!(op, Self::AsBf16 | Self::AsF16))
+    }
+
+    /// The reduction over a row's columns that it stands for, if it is a row statistic.
+    pub fn statistic(self) -> Option<Reduction> {
+        match self {
+            Self::RowSum => Some(Reduction::Sum),
+            Self::RowMax => Some(Reduction::Amax),
+            _ => None,
+        }
     }
 
     /// Whether the result is always 1 or 0.

@@ -75,6 +75,14 @@ impl fmt::Display for Formula {
             _ => self.graph.as_constant(value).map(|number| language.constant(number)),
         };
         let mut known: HashMap<_, _> = reached.iter().filter_map(|&value| Some((value, leaf(value)?))).collect();
+        // A random number is known by its place, so those before it are drawn too, whether or not anything reads them.
+        let mut bindings = Vec::new();
+        for place in 0..self.draws().last().map_or(0, |last| last + 1) {
+            let value = graph.uniform(place);
+            let name = language.variable(graph.name(value).unwrap_or("u"));
+            bindings.push(format!("{name} = uniform()"));
+            known.insert(value, Text::atom(name));
+        }
         let pairs = pairs::find(self, &reached, &known);
 
         // An output that repeats a pair or an earlier output says so. The others are written out.
@@ -99,7 +107,7 @@ impl fmt::Display for Formula {
 
         let halves: HashSet<_> = pairs.iter().flat_map(|pair| pair.halves).flatten().collect();
         let needed = graph.reachable_until(&roots, |value| halves.contains(&value));
-        let (is_needed, mut bindings) = (HashSet::<_>::from_iter(needed.iter().copied()), Vec::new());
+        let is_needed: HashSet<_> = needed.iter().copied().collect();
         for pair in pairs.iter().filter(|pair| pair.halves.iter().flatten().any(|half| is_needed.contains(half))) {
             let names = [0, 1].map(|half| {
                 let named = pair.halves[half].and_then(|value| graph.name(value));

@@ -19,6 +19,8 @@ pub struct Epilogue(Arc<Inner>);
 struct Inner {
     formula: Formula,
     schedule: Schedule,
+    /// The text that the formula's lines count in.
+    source: Arc<Source>,
     /// A hash of the printed formula: epilogues that share it share their kernels.
     identity: blake3::Hash,
     /// Every program of a layer asks for these, so each is derived once.
@@ -26,6 +28,11 @@ struct Inner {
     keeping_product: OnceLock<Epilogue>,
     backward: OnceLock<Backward>,
     fused_backward: OnceLock<Backward>,
+}
+
+struct Source {
+    origin: String,
+    text: String,
 }
 
 /// A derived backward, with the names that tie it to its forward.
@@ -53,10 +60,10 @@ impl Backward {
 }
 
 impl Epilogue {
-    fn new(formula: Formula, schedule: Schedule) -> Self {
+    fn new(formula: Formula, schedule: Schedule, source: Arc<Source>) -> Self {
         let identity = blake3::hash(formula.to_string().as_bytes());
         let (expert, keeping_product, backward, fused_backward) = Default::default();
-        Self(Arc::new(Inner { formula, schedule, identity, expert, keeping_product, backward, fused_backward }))
+        Self(Arc::new(Inner { formula, schedule, source, identity, expert, keeping_product, backward, fused_backward }))
     }
 
     /// Checks text that holds one epilogue.
@@ -66,7 +73,9 @@ impl Epilogue {
 
     /// Checks text and gives every epilogue in it. `origin` is what error messages call the text.
     pub fn parse_all(text: &str, origin: &str) -> Result<Vec<Self>> {
-        Ok(check::file(text, origin)?.into_iter().map(|(formula, schedule)| Self::new(formula, schedule)).collect())
+        let checked = check::file(text, origin)?;
+        let source = Arc::new(Source { origin: origin.to_owned(), text: syntax::plain_lines(text) });
+        Ok(checked.into_iter().map(|(formula, schedule)| Self::new(formula, schedule, source.clone())).collect())
     }
 
     /// Checks a file and gives every epilogue in it.
@@ -129,6 +138,17 @@ impl Epilogue {
         self.0.formula.signature()
     }
 
+    /// Whether it calls `uniform()`, so that a call needs a [seed](crate::Call::seed).
+    pub fn is_random(&self) -> bool {
+        !self.formula().draws().is_empty()
+    }
+
+    /// A line of the text that it was written in, after its place: `act.gt:3: let y = log(x)`.
+    pub fn quote(&self, line: usize) -> Option<String> {
+        let Source { origin, text } = &*self.0.source;
+        Some(format!("{origin}:{line}: {}", text.lines().nth(line.checked_sub(1)?)?.trim()))
+    }
+
     /// Checks `text`, which is `schedule` blocks for this epilogue or the bare lines of one, and lays it over the
     /// epilogue's own blocks. The result is for [`Options::schedule`](crate::Options::schedule).
     pub fn parse_schedule(&self, text: &str) -> Result<Schedule> {
@@ -145,7 +165,7 @@ impl Epilogue {
                 "the gradient of `{owner}` would be `{taken}`, but `{name}` already uses that name; rename one"
             );
         }
-        Ok(Self::new(backward.formula, Schedule::default()))
+        Ok(Self::new(backward.formula, Schedule::default(), self.0.source.clone()))
     }
 
     /// The backward for a pass over stored tensors. Its first input is the forward's product if it needs that, and
@@ -176,7 +196,7 @@ impl Epilogue {
     /// the first output alone. An epilogue that declares `prob[row]` applies that itself, and gets only `bias1`.
     pub fn expert(&self) -> Result<Self> {
         self.feeds_a_gemm()?;
-        Ok(self.0.expert.get_or_init(|| self.derived(self.formula().expert())).clone())
+        Ok(self.0.expert.get_or_init(|| self.derived(self.formula().expert("bias1"))).clone())
     }
 
     /// The same with the product as one more output at the end, for a backward pass to read.
@@ -213,7 +233,7 @@ impl Epilogue {
     }
 
     pub(crate) fn derived(&self, formula: Formula) -> Self {
-        Self::new(formula, self.0.schedule.clone())
+        Self::new(formula, self.0.schedule.clone(), self.0.source.clone())
     }
 
     pub(crate) fn formula(&self) -> &Formula {

@@ -153,6 +153,10 @@ fn arguments(
                 let output = legalizer.paired(written(reduced.output), true);
                 rounds.add(reduced, plan.reduce().unwrap_or(Reduce::Slots), shape, &output, legalizer).into()
             }
+            Field::Random => {
+                let [seed, rows] = [&checked.call.seed, &checked.call.choices].map(|given| Some(given.as_ref()?.data));
+                record! { seed, rows }
+            }
         };
         fields.push((name, value));
     }

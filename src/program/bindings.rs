@@ -1,7 +1,7 @@
 //! A program's arguments and results, by name.
 
 use crate::common::error::refuse;
-use crate::quant::Quantized;
+use crate::quant::{Quantized, SUFFIXES};
 use crate::{Operand, Result, Tensor};
 
 /// What a name stands for.
@@ -95,6 +95,12 @@ impl<D> Bindings<D> {
     /// All tensors, in the order in which a program takes their addresses.
     pub fn tensors(&self) -> impl Iterator<Item = &Tensor<D>> {
         self.0.iter().flat_map(|(_, binding)| binding.tensors())
+    }
+
+    /// The same with their names, which for the parts of a quantised tensor have suffixes.
+    pub(crate) fn parts(&self) -> impl Iterator<Item = (String, &Tensor<D>)> {
+        let parts = self.iter().map(|(name, binding)| (name, binding.tensors().zip(SUFFIXES)));
+        parts.flat_map(|(name, parts)| parts.map(move |(part, suffix)| (format!("{name}{suffix}"), part)))
     }
 
     /// The first name, or `x` if there is none.

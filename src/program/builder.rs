@@ -13,6 +13,9 @@ pub type Symbol = Tensor<BufferId>;
 /// An epilogue's inputs, by its own names for them.
 pub type Inputs = Vec<(String, Argument<BufferId>)>;
 
+/// A call's wanted outputs, by name.
+pub type Outputs = Vec<(String, Operand<BufferId>)>;
+
 impl Program {
     /// All inputs must be added before any other buffer.
     pub(super) fn input<D>(&mut self, tensor: &Tensor<D>) -> Symbol {
@@ -33,12 +36,8 @@ impl Program {
         layout.try_map("", &mut |_, part| Ok(self.buffer(part)))
     }
 
-    /// Gives the wanted outputs with their names, in the epilogue's order.
-    pub(super) fn call(
-        &mut self,
-        role: &'static str,
-        call: Call<BufferId>,
-    ) -> Result<Vec<(String, Operand<BufferId>)>> {
+    /// A call that needs no row statistic. It gives the wanted outputs with their names, in the epilogue's order.
+    pub(super) fn stage(&mut self, role: &'static str, call: Call<BufferId>) -> Result<Outputs> {
         let Checked { outputs, quantized, .. } = Checked::new(&call, Environment::default())?;
         let (first, mut named) = (self.buffers.len(), Vec::new());
         for ((output, wanted), quantized) in call.epilogue.outputs().iter().zip(outputs).zip(quantized) {
@@ -116,31 +115,13 @@ pub struct Builder<'a> {
     pub layer: &'a Layer,
     pub arguments: &'a Bindings<BufferId>,
     pub wanted: &'a [Wanted],
+    /// Results that follow all others, each with its rows for each row of the first argument.
+    pub last: Vec<(String, Symbol, Option<usize>)>,
 }
 
 impl<'a> Builder<'a> {
     pub fn wanted(&self, name: &str) -> Option<&'a Wanted> {
         self.wanted.iter().find(|wanted| wanted.name == name)
-    }
-
-    /// The arguments that are called `act.NAME`.
-    pub fn act_inputs(&self) -> Result<Inputs> {
-        let named = self.arguments.iter().filter_map(|(name, given)| Some((name, name.strip_prefix("act.")?, given)));
-        let inputs = named.map(|(name, input, given)| match given {
-            Binding::Number(number) => Ok((input.to_owned(), Argument::Number(*number))),
-            _ => Ok((input.to_owned(), Argument::Tensor(self.arguments.tensor(name)?.clone()))),
-        });
-        inputs.collect()
-    }
-
-    /// The gradients that are given for the activation's outputs, under the names that a backward has for them.
-    pub fn seeds(&self, names: &[Option<String>]) -> Result<Inputs> {
-        let mut seeds = Inputs::new();
-        for (output, name) in self.layer.act.outputs().iter().zip(names) {
-            let given = self.arguments.optional(&format!("grad.{}", output.name))?;
-            seeds.extend(name.clone().zip(given.cloned().map(Argument::Tensor)));
-        }
-        Ok(seeds)
     }
 
     /// `epilogue(x @ w[group].T)`. Errors call the operands by the given names.
@@ -174,27 +155,13 @@ impl<'a> Builder<'a> {
         Ok(outputs[0].1.plain().expect("the output has no format").clone())
     }
 
-    /// Runs a call for those of its outputs that have a type in `dtypes`, if any has, and gives each in its place.
-    pub fn outputs_of(
-        &mut self,
-        role: &'static str,
-        call: Call<BufferId>,
-        dtypes: &[Option<DType>],
-    ) -> Result<Vec<Option<Symbol>>> {
-        let epilogue = call.epilogue.clone();
-        let asked = epilogue.outputs().iter().zip(dtypes).filter(|(_, dtype)| dtype.is_some());
-        let call = asked.fold(call, |call, (output, &dtype)| call.output(&output.name, dtype));
-        let found = if dtypes.iter().any(Option::is_some) { self.program.call(role, call)? } else { Vec::new() };
-        let mut found = found.into_iter().filter_map(|(_, output)| output.plain().cloned());
-        Ok(dtypes.iter().map(|dtype| dtype.and_then(|_| found.next())).collect())
-    }
-
-    /// Makes results of the activation's outputs, and of any saved product after them, which has so many `rows` for each
-    /// row of the first argument.
+    /// Makes results of the activation's outputs, and of any saved product after them. All but the first have so many
+    /// `rows` for each row of the first argument.
     pub fn forward_results(&mut self, outputs: impl IntoIterator<Item = Operand<BufferId>>, rows: usize) {
         let mut outputs = outputs.into_iter();
-        for (declared, output) in self.layer.act.outputs().iter().zip(&mut outputs) {
-            self.program.result(&format!("out.{}", declared.name), output, row_axis(declared.axes));
+        for (at, (declared, output)) in self.layer.act.outputs().iter().zip(&mut outputs).enumerate() {
+            let rows = row_axis(declared.axes, if at == 0 { 1 } else { rows });
+            self.program.result(&format!("out.{}", declared.name), output, rows);
         }
         outputs.for_each(|product| self.program.result("product", product, Some(rows)));
     }
@@ -268,12 +235,25 @@ pub fn passing(
     call
 }
 
+/// Asks for each of the call's outputs that has a type in `dtypes`.
+pub fn asking(call: Call<BufferId>, dtypes: &[Option<DType>]) -> Call<BufferId> {
+    let epilogue = call.epilogue.clone();
+    let asked = epilogue.outputs().iter().zip(dtypes).filter(|(_, dtype)| dtype.is_some());
+    asked.fold(call, |call, (output, &dtype)| call.output(&output.name, dtype))
+}
+
+/// The outputs that were asked for so, each in the place of its type.
+pub fn in_place(outputs: Outputs, dtypes: &[Option<DType>]) -> Vec<Option<Symbol>> {
+    let mut outputs = outputs.into_iter().filter_map(|(_, output)| output.plain().cloned());
+    dtypes.iter().map(|dtype| dtype.and_then(|_| outputs.next())).collect()
+}
+
 /// The type of a GEMM's outputs, if this is its first operand.
 pub fn dtype_of(operand: &Operand<BufferId>) -> DType {
     operand.plain().map_or(DType::Bf16, |plain| plain.dtype)
 }
 
-/// The rows of a result with these axes, for each row of the first argument.
-pub fn row_axis(axes: Axes) -> Option<usize> {
-    (axes.along == Along::Row).then_some(1)
+/// So many `rows` for each row of the first argument, if a result with these axes has any.
+pub fn row_axis(axes: Axes, rows: usize) -> Option<usize> {
+    (axes.along == Along::Row).then_some(rows)
 }

@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use super::builder::Builder;
 use super::{Binding, Bindings, Program, mlp, moe, single};
 use crate::common::error::{hint, refuse};
 use crate::quant::Format;
 use crate::{DType, Epilogue, Kernel, Options, Result, Tensor};
 
-/// An operation, and the names of its arguments. The inputs of the activation are called `act.NAME`.
+/// An operation, and the names of its arguments. The inputs of the activation are called `act.NAME`, those
+/// of a [second epilogue](Layer::with_post) `post.NAME`, and the seed of `uniform()` is `seed`.
 ///
 /// A forward pass gives each output as `out.NAME`. In `Mlp` and `Moe`, the first output's name stands for `y`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -21,7 +23,8 @@ pub enum Operation {
     Wgrad,
     /// `prob * (act(x @ w1.T + bias1) @ w2.T + bias2)`, with `offs`. `prob` and the biases are optional.
     Mlp,
-    /// `Mlp` on `tokens`, which `topk_ids` and `topk_weights` route, summed for each token.
+    /// `Mlp` on `tokens`, which `topk_ids` and `topk_weights` route, summed for each token. What varies by `row` has a
+    /// row for each choice, in the order of `topk_ids`.
     Moe,
     /// One GEMM of `Mlp`'s step. `fc2` reads `h`; `dact` reads `dy`, `w2` and `product`, and may be asked for `product`'s
     /// gradient and for `h`; `dx` reads `dc` and `w1`; `dw1` reads `dc` and `x`, and `dw2` reads `dy` and `h`.
@@ -71,6 +74,9 @@ impl Wanted {
 pub struct Layer {
     pub(super) operation: Operation,
     pub(super) act: Epilogue,
+    /// As it was given, and with `bias2` and the routing weight.
+    pub(super) post: Option<(Epilogue, Epilogue)>,
+    pub(super) searches_for_nan: bool,
     pub(crate) options: Options,
 }
 
@@ -78,14 +84,40 @@ impl Layer {
     /// The activation's `schedule` blocks apply to every kernel of the layer, under any in `options`.
     pub fn new(operation: Operation, act: &Epilogue, mut options: Options) -> Self {
         options.schedule = Some(Arc::new(options.schedule.unwrap_or_default().over(act.schedule())));
-        Self { operation, act: act.clone(), options }
+        Self { operation, act: act.clone(), post: None, searches_for_nan: false, options }
+    }
+
+    /// Makes `Mlp` or `Moe` compute `prob * post(act(x @ w1.T + bias1) @ w2.T + bias2)`.
+    pub fn with_post(self, post: &Epilogue) -> Result<Self> {
+        if !matches!(self.operation, Operation::Mlp | Operation::Moe) {
+            refuse!(Argument, "{:?} has no second product for `post`", self.operation);
+        }
+        if !matches!(post.outputs(), [y] if y.axes.is_element() && y.is_differentiable() && y.format.is_none()) {
+            let signature = post.signature();
+            refuse!(Argument, "`post` is `{signature}`; expected one output, by row and col and not quantised");
+        }
+        let Some(act) = self.act.formula().unweighted() else {
+            refuse!(
+                Argument,
+                "the routing weight comes after `post`, but `{}` uses `prob` in another way than to scale its first output",
+                self.act.name()
+            )
+        };
+        let expert = post.derived(post.formula().drawing_after(&act).expert("bias2"));
+        Ok(Self { act: self.act.derived(act), post: Some((post.clone(), expert)), ..self })
+    }
+
+    /// Gives each pass the further results `nan.act` and `nan.post`, for the epilogues that it runs. A positive one is a
+    /// [line](Epilogue::quote) on which numbers became a NaN that reached a result. The search runs a GEMM again.
+    pub fn searching_for_nan(self) -> Self {
+        Self { searches_for_nan: true, ..self }
     }
 
     /// Checks the arguments, of which only the types and layouts matter, and builds a pass.
     pub fn program<D>(&self, pass: Pass, arguments: &Bindings<D>, wanted: &[Wanted]) -> Result<Program> {
         let mut program = Program::default();
         let arguments = arguments.try_map(|_, tensor| Ok(program.input(tensor)))?;
-        let mut builder = super::builder::Builder { program, layer: self, arguments: &arguments, wanted };
+        let mut builder = Builder { program, layer: self, arguments: &arguments, wanted, last: Vec::new() };
         let (b, saves) = (&mut builder, pass == Pass::Training);
         match (self.operation, pass) {
             (Operation::Linear | Operation::Apply, Pass::Backward) => single::backward(b),
@@ -100,7 +132,8 @@ impl Layer {
             (Operation::Quantize(format), _) => single::quantize(b, format),
             (Operation::Dequantize(dtype), _) => single::dequantize(b, dtype),
         }?;
-        let program = builder.program;
+        let Builder { mut program, last, .. } = builder;
+        last.into_iter().for_each(|(name, tensor, rows)| program.result(&name, tensor, rows));
         let is_written = |name: &str| arguments.get(&format!("{name}.out")).is_some();
         if let Some(Wanted { name, .. }) =
             wanted.iter().find(|wanted| program.results.get(&wanted.name).is_none() && !is_written(&wanted.name))

@@ -1,12 +1,12 @@
 //! The expert MLP: two GEMMs forward, and four backward.
 
-use super::builder::{Builder, Inputs, Symbol, dtype_of, passing, row_axis};
-use super::moe::Routing;
-use super::{BufferId, single};
+use super::activation::{Activation, Gradients};
+use super::builder::{Builder, Inputs, Symbol, asking, dtype_of, in_place, passing};
+use super::moe::{Routing, column};
+use super::{BufferId, Operation, single};
 use crate::call::Argument;
-use crate::common::error::refuse;
 use crate::quant::Precision;
-use crate::{Call, DType, Epilogue, Kernel, Operand, Result, Tensor};
+use crate::{Along, Call, DType, Epilogue, Kernel, Operand, Result, Tensor};
 
 /// With `routing`, the argument `tokens` and the result `y` have a row for each token.
 pub fn forward(b: &mut Builder, routing: Option<&Routing>, saves: bool) -> Result<()> {
@@ -14,8 +14,13 @@ pub fn forward(b: &mut Builder, routing: Option<&Routing>, saves: bool) -> Resul
     let x = mlp.rows(b)?;
     let dtype = dtype_of(&x.1);
     let mut outputs = mlp.fc1(b, x, saves)?;
-    let y = mlp.fc2(b, outputs[0].clone(), dtype)?;
+    let y = mlp.fc2(b, outputs[0].clone(), dtype, saves)?;
     outputs[0] = mlp.by_token(b, y).into();
+    for (output, declared) in outputs.iter_mut().zip(b.layer.act.outputs()).skip(1) {
+        if let (Some(routing), Along::Row, Operand::Plain(sorted)) = (routing, declared.axes.along, output) {
+            *sorted = routing.unsorted(b, sorted);
+        }
+    }
     b.forward_results(outputs, routing.map_or(1, Routing::top));
     Ok(())
 }
@@ -26,6 +31,7 @@ pub fn backward(b: &mut Builder, routing: Option<&Routing>) -> Result<()> {
     let dy = arguments.tensor(&format!("grad.{}", b.layer.act.outputs()[0].name))?;
     // Two kernels read these rows, and one copy costs less than two gathers.
     let dy = routing.map_or(dy.clone(), |routing| routing.sorted(b, dy));
+    let Some(dy) = mlp.through_post(b, dy)? else { return Ok(()) };
     let (dx, dw1, dw2) = (b.wanted(mlp.x_name()), b.wanted("w1"), b.wanted("w2"));
     let of_dc = dx.or(dw1).is_some().then_some(arguments.tensor("product")?.dtype);
     let [dc, h] = mlp.dact(b, &dy.clone().into(), [of_dc, dw2.map(|_| dy.dtype)])?;
@@ -54,7 +60,7 @@ pub fn gemm(b: &mut Builder, kernel: Kernel, saves: bool) -> Result<()> {
         }
         Kernel::Fc2 => {
             let h = arguments.operand("h")?;
-            let y = mlp.fc2(b, h.clone(), b.wanted("y").map_or(dtype_of(h), |y| y.dtype))?;
+            let y = mlp.fc2(b, h.clone(), b.wanted("y").map_or(dtype_of(h), |y| y.dtype), false)?;
             b.program.result("y", y, Some(1));
         }
         Kernel::Dact => {
@@ -79,40 +85,34 @@ pub fn gemm(b: &mut Builder, kernel: Kernel, saves: bool) -> Result<()> {
 struct Mlp<'a> {
     routing: Option<&'a Routing>,
     offs: Symbol,
-    /// The activation with `bias1` and `prob`.
-    expert: Epilogue,
-    /// For each input of `expert` after the product, the argument that gives it.
-    sources: Vec<String>,
-    /// What is passed to `expert`, and to the epilogue of `fc2`.
-    inputs: [Inputs; 2],
+    /// With `bias1`, and with the routing weight unless there is a `post`.
+    act: Activation<'a>,
+    /// With `bias2` and the routing weight.
+    post: Option<Activation<'a>>,
+    /// What is passed to the usual epilogue of `fc2`, if there is no `post`.
+    second: Inputs,
 }
 
 impl<'a> Mlp<'a> {
-    fn new(b: &Builder, routing: Option<&'a Routing>) -> Result<Self> {
-        let (act, arguments, expert) = (&b.layer.act, b.arguments, b.layer.act.expert()?);
+    fn new(b: &mut Builder, routing: Option<&'a Routing>) -> Result<Self> {
+        let (layer, arguments) = (b.layer, b.arguments);
         let (offs, prob) = match routing {
             Some(routing) => (&routing.offs, Some(&routing.prob)),
             None => (arguments.tensor("offs")?, arguments.optional("prob")?),
         };
-        let (own, mut first) = (act.inputs().len(), b.act_inputs()?);
-        let mut sources: Vec<_> = act.inputs()[1..].iter().map(|input| format!("act.{}", input.name)).collect();
-        sources.extend(["bias1", "prob"].map(str::to_owned).into_iter().take(expert.inputs().len() - own));
-        let pass = |inputs: &mut Inputs, name: &str, tensor: Option<&Symbol>| {
-            inputs.extend(tensor.map(|tensor| (name.to_owned(), Argument::Tensor(tensor.clone()))));
-        };
-        pass(&mut first, &expert.inputs()[own].name, arguments.optional("bias1")?);
-        if prob.is_some() {
-            let weight = act.formula().routing_weight().unwrap_or(own + 1);
-            if first.iter().any(|(name, _)| *name == expert.inputs()[weight].name) {
-                refuse!(Argument, "`prob` is passed and also bound in `act`; keep one");
-            }
-            sources[weight - 1] = "prob".to_owned();
-            pass(&mut first, &expert.inputs()[weight].name, prob);
+        let mut act = Activation::new(b, "act", &layer.act.expert()?, routing)?;
+        act.pass(layer.act.inputs().len(), "bias1", arguments.optional("bias1")?)?;
+        let (mut post, mut second, bias2) = (None, Inputs::new(), arguments.optional("bias2")?);
+        if let Some((own, expert)) = &layer.post {
+            let post = post.insert(Activation::new(b, "post", expert, routing)?);
+            post.pass(own.inputs().len(), "bias2", bias2)?;
+            post.pass_weight(own, prob)?;
+        } else {
+            act.pass_weight(&layer.act, prob)?;
+            let passed = [("bias2", bias2), ("prob", bias2.and(prob))].into_iter();
+            second.extend(passed.filter_map(|(name, given)| Some((name.to_owned(), Argument::Tensor(given?.clone())))));
         }
-        let (mut second, bias2) = (Inputs::new(), arguments.optional("bias2")?);
-        pass(&mut second, "bias2", bias2);
-        pass(&mut second, "prob", bias2.and(prob));
-        Ok(Self { routing, offs: offs.clone(), expert, sources, inputs: [first, second] })
+        Ok(Self { routing, offs: offs.clone(), act, post, second })
     }
 
     fn x_name(&self) -> &'static str {
@@ -145,10 +145,10 @@ impl<'a> Mlp<'a> {
         x: (&'static str, Operand<BufferId>),
         saves: bool,
     ) -> Result<Vec<Operand<BufferId>>> {
-        let epilogue = if saves { self.expert.keeping_product() } else { self.expert.clone() };
+        let epilogue = if saves { self.act.epilogue.keeping_product() } else { self.act.epilogue.clone() };
         let (dtype, w1) = (dtype_of(&x.1), b.arguments.required("w1")?.clone());
         let mut call = b.linear(Kernel::Fc1, &epilogue, x, ("w1", w1), &self.offs)?;
-        (call.inputs, call.chosen) = (self.inputs[0].clone(), self.chosen(b)?);
+        call.chosen = self.chosen(b)?;
         let (h, further) = epilogue.outputs().split_first().expect("an epilogue has an output");
         let usual = b.layer.options.precision.map(Precision::activations).filter(|format| !format.has_tensor_scale());
         let call = match h.format.or(usual) {
@@ -156,15 +156,38 @@ impl<'a> Mlp<'a> {
             None => call.output(&h.name, Some(dtype)),
         };
         let call = further.iter().fold(call, |call, output| call.output(&output.name, None));
-        let outputs = b.program.call(if saves { "fc1" } else { "fc1, forward only" }, call)?;
-        Ok(outputs.into_iter().map(|(_, output)| output).collect())
+        // One GEMM alone gives its caller only the product to keep.
+        let saves_statistics = saves && b.layer.operation != Operation::Gemm(Kernel::Fc1);
+        self.act.forward(b, if saves { "fc1" } else { "fc1, forward only" }, call, saves_statistics)
     }
 
-    fn fc2(&self, b: &mut Builder, h: Operand<BufferId>, dtype: DType) -> Result<Symbol> {
+    fn fc2(&self, b: &mut Builder, h: Operand<BufferId>, dtype: DType, saves: bool) -> Result<Symbol> {
+        let epilogue = match &self.post {
+            Some(post) if saves => post.epilogue.keeping_product(),
+            Some(post) => post.epilogue.clone(),
+            None => Epilogue::fc2(),
+        };
         let w2 = b.arguments.required("w2")?.clone();
-        let mut call = b.linear(Kernel::Fc2, &Epilogue::fc2(), ("act(x @ w1.T)", h), ("w2", w2), &self.offs)?;
+        let mut call = b.linear(Kernel::Fc2, &epilogue, ("act(x @ w1.T)", h), ("w2", w2), &self.offs)?;
         call.chosen = self.chosen(b)?;
-        b.output_of("fc2", passing(call, self.inputs[1].clone()).output("y", Some(dtype)))
+        let call = epilogue.outputs().iter().fold(call, |call, output| call.output(&output.name, Some(dtype)));
+        let Some(post) = &self.post else { return b.output_of("fc2", passing(call, self.second.clone())) };
+        let outputs = post.forward(b, if saves { "fc2" } else { "fc2, forward only" }, call, saves)?;
+        let mut outputs = outputs.iter().filter_map(Operand::plain).cloned();
+        let y = outputs.next().expect("`post` has an output without a format");
+        b.last.extend(outputs.map(|product| ("product2".to_owned(), product, Some(post.rows_per_row()))));
+        Ok(y)
+    }
+
+    /// The gradient of the second product, unless nothing that is wanted lies before it.
+    fn through_post(&self, b: &mut Builder, dy: Symbol) -> Result<Option<Symbol>> {
+        let Some(post) = &self.post else { return Ok(Some(dy)) };
+        let is_its_own = |name: &str| name.starts_with("post.") || ["bias2", self.prob_name()].contains(&name);
+        let dc = b.wanted.iter().any(|wanted| !is_its_own(&wanted.name)).then_some(dy.dtype);
+        let dtypes = [dc, b.wanted(self.prob_name()).map(|dprob| dprob.dtype)];
+        let found = post.backward_alone(b, "dpost", "product2", vec![Some(dy)], Some(&self.offs), dtypes)?;
+        self.routing_gradient(b, found.prob, None);
+        Ok(found.product)
     }
 
     /// `dy @ w2`, fused with the derivative of `fc1`'s epilogue. It adds the wanted gradients of the epilogues' inputs
@@ -175,62 +198,51 @@ impl<'a> Mlp<'a> {
         dy: &Operand<BufferId>,
         [dc, h]: [Option<DType>; 2],
     ) -> Result<[Option<Symbol>; 2]> {
-        let (backward, product) = (self.expert.fused_backward()?, b.arguments.tensor("product")?);
-        let dprob = b.wanted(if self.routing.is_some() { "topk_weights" } else { "prob" });
+        let (backward, product) = (self.act.epilogue.fused_backward()?, b.arguments.tensor("product")?);
+        let dprob = b.wanted(self.prob_name()).map(|dprob| dprob.dtype);
         // With `bias2`, the routing weight's gradient is the sum of two shares.
-        let share = dprob.filter(|_| self.inputs[1].len() == 2).map(|_| dtype_of(dy).arithmetic());
-        let of_inputs = self.sources.iter().map(|source| match source.as_str() {
-            "prob" => share.or(dprob.map(|dprob| dprob.dtype)),
-            _ => b.wanted(source).map(|wanted| wanted.dtype),
-        });
-        let dtypes: Vec<_> = [dc].into_iter().chain(of_inputs).chain([h]).collect();
+        let share = dprob.filter(|_| self.second.len() == 2).map(|_| dtype_of(dy).arithmetic());
 
         let w2 = b.arguments.required("w2")?.clone().transposed();
         let call = b.linear(Kernel::Dact, &backward.epilogue, ("dy", dy.clone()), ("w2", w2), &self.offs)?;
-        let saved = (self.expert.inputs()[0].name.clone(), Argument::Tensor(product.clone()));
-        let inputs = self.inputs[0].iter().cloned().chain([saved]).chain(b.seeds(&backward.seeds)?);
-        let mut found = b.outputs_of("dact", passing(call, inputs), &dtypes)?;
+        let call = passing(call, [(self.act.epilogue.inputs()[0].name.clone(), Argument::Tensor(product.clone()))]);
+        let (seeds, dtypes) = (self.act.seeds(b, 1)?, [dc, share.or(dprob), h]);
+        let Gradients { product, prob, rebuilt } = self.act.backward(b, "dact", call, &backward, seeds, dtypes)?;
         let second = self.through_fc2(b, dy, share)?;
-
-        for ((source, input), gradient) in self.sources.iter().zip(&self.expert.inputs()[1..]).zip(&mut found[1..]) {
-            match (gradient.take(), dprob.filter(|_| source == "prob")) {
-                (None, _) => {}
-                (Some(first), Some(dprob)) => {
-                    let whole = self.routing_gradient(b, first, second.clone(), dprob.dtype);
-                    b.program.result(&dprob.name, whole, Some(1));
-                }
-                (Some(gradient), None) => b.program.result(source, gradient, row_axis(input.axes)),
-            }
-        }
-        Ok([found[0].take(), found.pop().flatten()])
+        self.routing_gradient(b, prob, second);
+        Ok([product, rebuilt])
     }
 
     /// One more pass over `dy`, for the gradient of `bias2`. It returns `bias2`'s share of the routing weight's gradient
     /// if a type is given for that.
     fn through_fc2(&self, b: &mut Builder, dy: &Operand<BufferId>, share: Option<DType>) -> Result<Option<Symbol>> {
-        let dbias2 = b.wanted("bias2").filter(|_| !self.inputs[1].is_empty()).map(|wanted| wanted.dtype);
-        if dbias2.or(share).is_none() {
+        if self.second.is_empty() || b.wanted("bias2").is_none() && share.is_none() {
             return Ok(None);
         }
-        let dy = b.program.dequantized(dy, DType::F32)?;
-        let call =
-            b.scheduled(Kernel::Dact, Call::apply(&Epilogue::fc2().backward().epilogue, dy, Some(self.offs.clone())));
-        let mut found = b.outputs_of("dbias2", passing(call, self.inputs[1].clone()), &[None, dbias2, share])?;
+        let backward = Epilogue::fc2().backward().epilogue;
+        let call = Call::apply(&backward, b.program.dequantized(dy, DType::F32)?, Some(self.offs.clone()));
+        let call = passing(b.scheduled(Kernel::Dact, call), self.second.clone());
+        let dtypes = [None, b.wanted("bias2").map(|wanted| wanted.dtype), share];
+        let mut found = in_place(b.program.call("dbias2", asking(call, &dtypes))?, &dtypes);
         found[1].take().into_iter().for_each(|dbias2| b.program.result("bias2", dbias2, None));
         Ok(found.pop().flatten())
     }
 
-    /// The sum of its shares, in the order of the choices if the rows are routed.
-    fn routing_gradient(&self, b: &mut Builder, first: Symbol, second: Option<Symbol>, dtype: DType) -> Symbol {
-        if self.routing.is_none() && second.is_none() {
-            return first;
-        }
-        let column = |vector: &Symbol| Tensor::new(vector.data, vector.dtype, &[vector.count(), 1]);
+    fn prob_name(&self) -> &'static str {
+        if self.routing.is_some() { "topk_weights" } else { "prob" }
+    }
+
+    /// Makes a result of the sum of its shares, in the order of the choices if the rows are routed.
+    fn routing_gradient(&self, b: &mut Builder, first: Option<Symbol>, second: Option<Symbol>) {
+        let (Some(wanted), Some(first)) = (b.wanted(self.prob_name()), first) else { return };
         let rows = self.routing.map(|routing| &routing.rows);
-        let whole = match (self.routing, &second) {
-            (Some(routing), None) => b.program.gather(&column(&first), &column(&routing.rows), &routing.choices),
-            _ => b.program.combine(&column(&first), second.as_ref().map(column), rows.map(column).as_ref(), dtype),
+        let whole = match (self.routing, second) {
+            (None, None) => first.clone(),
+            (Some(routing), None) => routing.unsorted(b, &first),
+            (_, Some(second)) => {
+                b.program.combine(&column(&first), Some(column(&second)), rows.map(column).as_ref(), wanted.dtype)
+            }
         };
-        Tensor::new(whole.data, dtype, &rows.unwrap_or(&first).shape)
+        b.program.result(&wanted.name, Tensor::new(whole.data, wanted.dtype, &rows.unwrap_or(&first).shape), Some(1));
     }
 }

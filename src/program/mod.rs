@@ -4,6 +4,7 @@
 //! [`cpu::execute`](crate::cpu::execute) interprets it, and [`Gpu::compile`](crate::gpu::Gpu::compile) turns it into
 //! kernels that are then only bound and run.
 
+mod activation;
 mod bindings;
 mod builder;
 mod fuse;
@@ -12,10 +13,12 @@ mod mlp;
 mod moe;
 mod op;
 mod single;
+mod stages;
 
 pub use bindings::{Binding, Bindings};
 pub use layer::{Layer, Operation, Pass, Wanted};
 pub(crate) use op::{Combine, Op, Route, Scatter};
+pub(crate) use stages::{first_stage, stages};
 
 use crate::common::error::refuse;
 use crate::{Call, Result, Tensor};

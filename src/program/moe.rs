@@ -3,7 +3,7 @@
 use super::builder::{Builder, Symbol};
 use super::{Binding, Op, Route, mlp};
 use crate::common::error::refuse;
-use crate::{Along, DType, Result};
+use crate::{DType, Result, Tensor};
 
 /// The type of a row's or a token's number.
 const INDEX: DType = DType::I32;
@@ -29,10 +29,45 @@ impl Routing {
     pub fn sorted(&self, b: &mut Builder, by_token: &Symbol) -> Symbol {
         b.program.gather(by_token, &self.tokens, &self.rows)
     }
+
+    /// Sorts an argument that has a row for each choice, in the order of `topk_ids`.
+    pub fn sorted_choices(&self, b: &mut Builder, name: &str, by_choice: &Symbol) -> Result<Symbol> {
+        let (shape, count) = (&by_choice.shape, self.rows.count());
+        if !matches!(shape[..], [rows] | [rows, _] if rows == count) {
+            refuse!(Argument, "`{name}` has shape {shape:?}; expected a row for each of {count} choices");
+        }
+        Ok(permuted(b, by_choice, &self.choices, &column(&self.rows)))
+    }
+
+    /// The other way round.
+    pub fn unsorted(&self, b: &mut Builder, by_row: &Symbol) -> Symbol {
+        permuted(b, by_row, &column(&self.rows), &self.choices)
+    }
+}
+
+/// The rows of a vector or a matrix in the order of `index`. Integers become floats that hold them.
+fn permuted(b: &mut Builder, tensor: &Symbol, index: &Symbol, inverse: &Symbol) -> Symbol {
+    let mut matrix = tensor.clone();
+    matrix.shape.resize(2, 1);
+    matrix.strides.resize(2, 1);
+    let copy = match tensor.dtype {
+        dtype if dtype.is_float() => b.program.gather(&matrix, index, inverse),
+        dtype => {
+            b.program.combine(&matrix, None, Some(index), if dtype.size() == 1 { DType::Bf16 } else { DType::F64 })
+        }
+    };
+    Tensor::new(copy.data, copy.dtype, &tensor.shape)
+}
+
+/// A dense tensor as one column.
+pub fn column(dense: &Symbol) -> Symbol {
+    Tensor::new(dense.data, dense.dtype, &[dense.count(), 1])
 }
 
 pub fn forward(b: &mut Builder, saves: bool) -> Result<()> {
-    check_act(b)?;
+    if let Some(output) = b.layer.act.outputs()[1..].iter().find(|output| output.format.is_some()) {
+        refuse!(Argument, "`act` has the output `{output}`; in `moe` only the first output can be quantised");
+    }
     let (ids, weights) = (b.arguments.tensor("topk_ids")?.clone(), b.arguments.tensor("topk_weights")?.clone());
     let (groups, choices) = (check_tensors(b, &ids, &weights)?, ids.count());
     let routing = Routing {
@@ -80,18 +115,6 @@ pub fn backward(b: &mut Builder) -> Result<()> {
         }
     }
     mlp::backward(b, Some(&routing))
-}
-
-/// Rows exist only inside the layer, so nothing outside it can vary along them.
-fn check_act(b: &Builder) -> Result<()> {
-    let act = &b.layer.act;
-    let bound = act.inputs().iter().filter(|input| b.arguments.get(&format!("act.{}", input.name)).is_some());
-    let bound = bound.map(|input| ("binds", &input.name, input.axes));
-    let further = act.outputs()[1..].iter().map(|output| ("outputs", &output.name, output.axes));
-    if let Some((verb, name, _)) = bound.chain(further).find(|(.., axes)| axes.along == Along::Row) {
-        refuse!(Argument, "`act` {verb} `{name}`, which varies by row; sort the rows yourself and use `expert_mlp`");
-    }
-    Ok(())
 }
 
 /// Gives the number of groups.

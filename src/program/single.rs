@@ -1,7 +1,8 @@
 //! The programs of the single operations: a GEMM with its epilogue, the epilogue alone, a weight gradient, and
 //! conversions.
 
-use super::builder::{Builder, Symbol, dtype_of, passing, row_axis};
+use super::activation::Activation;
+use super::builder::{Builder, Symbol, dtype_of};
 use super::{Binding, Op, Operation};
 use crate::common::error::refuse;
 use crate::quant::{self, Format, Precision};
@@ -10,16 +11,15 @@ use crate::{Call, DType, Kernel, Operand, Result};
 pub fn forward(b: &mut Builder, saves: bool) -> Result<()> {
     let (act, arguments) = (&b.layer.act, b.arguments);
     let keeps = saves && b.layer.operation == Operation::Linear && act.backward_reads(&act.inputs()[0].name);
-    let mut call = if b.layer.operation == Operation::Apply {
+    let call = if b.layer.operation == Operation::Apply {
         b.scheduled(Kernel::Fc1, Call::apply(act, arguments.tensor("c")?.clone(), arguments.optional("offs")?.cloned()))
     } else {
         let (x, w) = (arguments.operand("x")?.clone(), arguments.required("w")?.clone());
         let epilogue = if keeps { act.keeping_product() } else { act.clone() };
         b.linear(Kernel::Fc1, &epilogue, ("x", x), ("w", w), arguments.tensor("offs")?)?
     };
-    call.inputs = b.act_inputs()?;
-    let outputs = b.program.call("fc1", call)?;
-    b.forward_results(outputs.into_iter().map(|(_, output)| output), 1);
+    let outputs = Activation::new(b, "act", act, None)?.forward(b, "fc1", call, saves)?;
+    b.forward_results(outputs, 1);
     Ok(())
 }
 
@@ -47,22 +47,9 @@ pub fn backward(b: &mut Builder) -> Result<()> {
 /// One pass that gives the wanted gradients of the activation's inputs, and returns that of the product if a type
 /// is given for it. `product` names the argument that holds the product.
 fn through_epilogue(b: &mut Builder, product: &str, dc: Option<DType>) -> Result<Option<Symbol>> {
-    let (act, backward) = (&b.layer.act, b.layer.act.backward());
-    let stored = match backward.leading_output() {
-        Some(output) => b.arguments.tensor(&format!("grad.{}", act.outputs()[output].name))?,
-        None => b.arguments.tensor(product)?,
-    };
-    let call = Call::apply(&backward.epilogue, stored.clone(), b.arguments.optional("offs")?.cloned());
-    let call = passing(b.scheduled(Kernel::Dact, call), [b.act_inputs()?, b.seeds(&backward.seeds)?].concat());
-
-    let names: Vec<_> = act.inputs()[1..].iter().map(|input| format!("act.{}", input.name)).collect();
-    let dtypes: Vec<_> = [dc].into_iter().chain(names.iter().map(|name| Some(b.wanted(name)?.dtype))).collect();
-    let mut found = b.outputs_of("dact", call, &dtypes)?.into_iter();
-    let dc = found.next().flatten();
-    for ((name, input), gradient) in names.iter().zip(&act.inputs()[1..]).zip(found) {
-        gradient.into_iter().for_each(|gradient| b.program.result(name, gradient, row_axis(input.axes)));
-    }
-    Ok(dc)
+    let act = Activation::new(b, "act", &b.layer.act, None)?;
+    let (seeds, offs) = (act.seeds(b, 0)?, b.arguments.optional("offs")?);
+    Ok(act.backward_alone(b, "dact", product, seeds, offs, [dc, None])?.product)
 }
 
 /// If `x` came quantised, `dc` is bf16 whatever `w` is, so it first becomes something that `w` can be multiplied with.

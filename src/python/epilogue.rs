@@ -71,6 +71,15 @@ impl Epilogue {
         self.0.backward().leading_output()
     }
 
+    #[getter]
+    fn is_random(&self) -> bool {
+        self.0.is_random()
+    }
+
+    fn quote(&self, line: usize) -> Option<String> {
+        self.0.quote(line)
+    }
+
     fn grad(&self) -> Result<Self> {
         self.0.grad().map(Self)
     }

@@ -35,6 +35,7 @@ struct Key {
     wanted: Vec<Wanted>,
     device: usize,
     strict: bool,
+    searches: bool,
     environment: Environment,
     /// The arguments' signature, and their addresses' alignment.
     arguments: Vec<u64>,
@@ -60,10 +61,12 @@ pub struct Layer {
 impl Layer {
     /// `operation` may also be a kernel of a step, a format to quantise to, or a type to dequantise to.
     #[new]
+    #[allow(clippy::too_many_arguments)]
     fn new(
         torch: Py<Torch>,
         operation: &str,
         act: &Epilogue,
+        post: Option<&Epilogue>,
         pairs: &str,
         deterministic: Option<bool>,
         schedule: &str,
@@ -88,9 +91,11 @@ impl Layer {
             ..Options::default()
         };
         let layer = |strict| {
-            program::Layer::new(operation, &act.0, Options { framework_deterministic: strict, ..options.clone() })
+            let options = Options { framework_deterministic: strict, ..options.clone() };
+            post.into_iter()
+                .try_fold(program::Layer::new(operation, &act.0, options), |layer, post| layer.with_post(&post.0))
         };
-        Ok(Self { id: COUNT.fetch_add(1, Ordering::Relaxed), layers: [false, true].map(layer), torch })
+        Ok(Self { id: COUNT.fetch_add(1, Ordering::Relaxed), layers: [layer(false)?, layer(true)?], torch })
     }
 
     #[getter]
@@ -130,7 +135,8 @@ impl Layer {
     }
 
     /// The results by name. `allocate` is called as `torch.empty_strided` would be, and `observer` after each
-    /// operation on a GPU. A saved product is taken out of `arguments` as soon as it can be freed.
+    /// operation on a GPU. A saved product is taken out of `arguments` as soon as it can be freed. If it
+    /// `searches` for a NaN, the results end with what it found.
     #[allow(clippy::too_many_arguments)]
     fn run<'py>(
         &self,
@@ -139,11 +145,13 @@ impl Layer {
         device: Bound<'py, PyAny>,
         ordinal: Option<usize>,
         strict: bool,
+        searches: bool,
         allocate: &Bound<'py, PyAny>,
         observer: Option<&Bound<'py, PyAny>>,
     ) -> PyResult<Bound<'py, PyDict>> {
         let (py, torch, layer) = (device.py(), self.torch.get(), &self.layers[usize::from(strict)]);
-        let (pass, wanted) = self.parse(&request)?;
+        let searching = searches.then(|| layer.clone().searching_for_nan());
+        let (layer, (pass, wanted)) = (searching.as_ref().unwrap_or(layer), self.parse(&request)?);
         let keywords = PyDict::new(py);
         keywords.set_item(intern!(py, "device"), &device)?;
         let mut host = Host { torch, allocate, keywords, arguments, observer: None };
@@ -157,7 +165,8 @@ impl Layer {
                 let mut signature = arguments.signature();
                 signature.extend(Executable::misalignments(&arguments).map(u64::from));
                 let environment = Environment::read()?;
-                let key = Key { layer: self.id, pass, wanted, device, strict, environment, arguments: signature };
+                let key =
+                    Key { layer: self.id, pass, wanted, device, strict, searches, environment, arguments: signature };
                 let found = executables().get(&key).filter(|executable| !executable.is_outdated()).cloned();
                 let executable = match (found, &request.2) {
                     (Some(executable), _) => executable,
@@ -213,7 +222,7 @@ impl<'py> Allocator for Host<'_, 'py> {
     }
 
     fn release(&mut self, argument: &str) -> PyResult<()> {
-        if argument == "product" { self.arguments.del_item(argument) } else { Ok(()) }
+        if matches!(argument, "product" | "product2") { self.arguments.del_item(argument) } else { Ok(()) }
     }
 
     fn enqueued(&mut self, op: gpu::Enqueued) -> PyResult<()> {

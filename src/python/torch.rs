@@ -162,7 +162,11 @@ impl<'py> Reader<'_, 'py> {
 
 /// What the user calls an argument.
 fn shown(name: &str) -> &str {
-    if name.starts_with("grad.") { "grad_output" } else { name.strip_prefix("act.").unwrap_or(name) }
+    if name.starts_with("grad.") {
+        "grad_output"
+    } else {
+        name.strip_prefix("act.").or(name.strip_prefix("post.")).unwrap_or(name)
+    }
 }
 
 pub fn address(tensor: &Bound<PyAny>) -> PyResult<DevicePtr> {

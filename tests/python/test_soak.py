@@ -145,7 +145,7 @@ class Launch:
         request = Request(kind.direction, [(name, dtype, False) for name, dtype in kind.wanted])
         native = layer_for(kind.operation, kind.act, kind.options).native
         return native.run(
-            request, arguments | self.numbers, arena.device, arena.device.index, False, allocate, observer
+            request, arguments | self.numbers, arena.device, arena.device.index, False, False, allocate, observer
         )
 
 

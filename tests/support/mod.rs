@@ -33,8 +33,8 @@ pub fn shipped() -> Vec<Epilogue> {
 pub fn outline(epilogue: &Epilogue, groups: usize, rows: usize, n: usize) -> Call<()> {
     let tensor = |dtype, shape: &[usize]| Tensor::new((), dtype, shape);
     let (x, w) = (tensor(DType::Bf16, &[rows, 64]), tensor(DType::Bf16, &[groups, n, 64]));
-    let (call, cols) =
-        (Call::linear(epilogue, x, w, tensor(DType::I32, &[groups])), n / epilogue.inputs()[0].axes.halves());
+    let call = Call::linear(epilogue, x, w, tensor(DType::I32, &[groups])).seed(tensor(DType::I64, &[]));
+    let cols = n / epilogue.inputs()[0].axes.halves();
     epilogue.inputs()[1..].iter().fold(call, |call, input| match (input.axes.along, input.axes.across) {
         (Along::None, Across::None) => call.number(&input.name, 1.0),
         _ => call.input(&input.name, tensor(DType::Bf16, &input.axes.shape(groups, rows, cols))),

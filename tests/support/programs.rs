@@ -47,6 +47,15 @@ const FORMS: &[&str] = &[
     "gelu(A)",
     "gelu_tanh(A)",
     "blend(A, B)",
+    "row_sum(A)",
+    "(row_mean(A * B) * C)",
+    "row_max(A)",
+    "where(A > 0.1, log(1 + row_sum(B ** 2)), C)",
+    "softmax(A)",
+    "log_softmax(A)",
+    "layer_norm(A, 0.5)",
+    "(uniform() * A)",
+    "dropout(A, 0.3)",
 ];
 
 /// `$0` to `$2` stand for names that the statement chooses.

@@ -159,7 +159,7 @@ def _is_read(layer: Layer, name: str, trained: set[str]) -> bool:
     """Whether the backward pass reads an argument of the forward."""
     if name in _READ_FOR:
         return not trained.isdisjoint(_READ_FOR[name])
-    if layer.operation in ("moe", "expert_mlp") or name == "offs":
+    if layer.operation in ("moe", "expert_mlp") or name in ("offs", "seed"):
         return True
     epilogue = layer.epilogue
     return epilogue._native.backward_reads(epilogue.inputs[0] if name == "c" else name.removeprefix("act."))

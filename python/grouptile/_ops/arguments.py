@@ -10,8 +10,7 @@ from torch import Tensor
 
 from .. import _native
 from .._core import compat
-from .._core.tensors import ORDINARY, require_memory, require_number, require_tensor, resolved, tensors_of
-from .._epilogue import Bound
+from .._core.tensors import ORDINARY, require_memory, require_tensor, resolved, tensors_of
 from .._quantized import Quantized, Transposed
 from .._runtime.layer import TORCH, Arguments
 
@@ -47,12 +46,9 @@ def operand(name: str, x: object) -> Tensor | Quantized:
     return x
 
 
-def optional(act: Bound, **tensors: Tensor | None) -> Arguments:
-    """Those of `tensors` that are given, and the inputs that `act` binds."""
-    arguments: Arguments = {name: require_tensor(name, given) for name, given in tensors.items() if given is not None}
-    for name, value in act.inputs.items():
-        arguments[f"act.{name}"] = value if isinstance(value, Tensor) else require_number(name, value)
-    return arguments
+def optional(**tensors: Tensor | None) -> Arguments:
+    """Those of `tensors` that are given."""
+    return {name: require_tensor(name, given) for name, given in tensors.items() if given is not None}
 
 
 def offsets_beside(offs: Tensor, rows: Tensor | Quantized) -> Tensor:

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from .._autograd.function import forward
 from .._core.tensors import require_memory, require_tensor
-from .._epilogue import Bound, Epilogue, bound
-from .._runtime.layer import Options, checked_options, layer_for
+from .._epilogue import Bound, Epilogue
+from .._runtime.layer import Options, checked_options
 from . import operators
 from .arguments import Weight, autocast, main_grad_owners, offsets_beside, optional, weight
+from .epilogues import Epilogues, checked_epilogues
 
 
 def expert_mlp(
@@ -26,28 +27,31 @@ def expert_mlp(
     prob: Tensor | None = None,
     bias1: Tensor | None = None,
     bias2: Tensor | None = None,
+    post: Epilogue | Bound | None = None,
+    seed: int | Tensor | None = None,
     pairs: str = "halves",
     deterministic: bool | None = None,
     schedule: str | None = None,
     precision: str | None = None,
     main_grad: bool = False,
 ) -> Any:
-    """`prob * (act(x @ w1.T + bias1) @ w2.T + bias2)` for each group, in two kernels and a backward of four.
+    """`prob * post(act(x @ w1.T + bias1) @ w2.T + bias2)` for each group, in two GEMMs and a backward of four.
 
     The first output of `act` feeds `w2`. Any others follow `y` in a named tuple. An `act` that declares `prob[row]`
-    receives `prob` and applies it itself. For weights that are lists or quantised, and for `precision` and
+    receives `prob` and applies it itself. For weights that are lists or quantised, and for `seed`, `precision` and
     `main_grad`, see `grouped_linear`.
     """
-    act, x, w1, w2 = bound(act), require_tensor("x", x), weight("w1", w1), weight("w2", w2)
+    x, w1, w2 = require_tensor("x", x), weight("w1", w1), weight("w2", w2)
+    epilogues = checked_epilogues(act, post, seed, x)
     others, options = (offs, prob, bias1, bias2), checked_options(pairs, deterministic, schedule, precision)
     if not torch.compiler.is_compiling():
-        outputs = _mlp(x, w1, w2, *others, act, options, main_grad)
-    elif main_grad or operators.has_quantized(act.epilogue._formats[1:], w1, w2):
-        outputs = operators.uncompiled(_mlp)(x, w1, w2, *others, act, options, main_grad)
+        outputs = _mlp(x, w1, w2, *others, epilogues, options, main_grad)
+    elif main_grad or operators.has_quantized(epilogues.act.epilogue._formats[1:], w1, w2):
+        outputs = operators.uncompiled(_mlp)(x, w1, w2, *others, epilogues, options, main_grad)
     else:
         listed = map(operators.listed, (w1, w2))
-        outputs = torch.ops.grouptile.expert_mlp(x, *listed, *others, *operators.shared(act, x, options))
-    return act.epilogue._mlp_results(*outputs) if len(outputs) > 1 else outputs[0]
+        outputs = torch.ops.grouptile.expert_mlp(x, *listed, *others, *operators.shared(epilogues, x, options))
+    return epilogues.act.epilogue._mlp_results(*outputs) if len(outputs) > 1 else outputs[0]
 
 
 def _mlp(
@@ -58,14 +62,14 @@ def _mlp(
     prob: Tensor | None,
     bias1: Tensor | None,
     bias2: Tensor | None,
-    act: Bound,
+    epilogues: Epilogues,
     options: Options,
     main_grad: bool = False,
 ) -> Sequence[Any]:
     arguments = {"x": x, "w1": w1, "w2": w2, "offs": offsets_beside(offs, x)}
-    arguments |= optional(act, prob=prob, bias1=bias1, bias2=bias2)
+    arguments |= optional(prob=prob, bias1=bias1, bias2=bias2) | epilogues.arguments()
     owners = main_grad_owners(main_grad, arguments)
-    return forward(layer_for("expert_mlp", act.epilogue, options), autocast(arguments, options.precision), owners)
+    return forward(epilogues.layer("expert_mlp", options), autocast(arguments, options.precision), owners)
 
 
 def moe(
@@ -78,6 +82,8 @@ def moe(
     *,
     bias1: Tensor | None = None,
     bias2: Tensor | None = None,
+    post: Epilogue | Bound | None = None,
+    seed: int | Tensor | None = None,
     pairs: str = "halves",
     deterministic: bool | None = None,
     schedule: str | None = None,
@@ -87,19 +93,21 @@ def moe(
     """Each token's sum of `topk_weights * expert(token)`, for `tokens[..., hidden]` and `topk_ids[..., top]`.
 
     An id that is negative, or `groups` or more, adds nothing, whatever its weight. The host never waits for the
-    device, and the sum has a fixed order. The other arguments, and the result, are those of `expert_mlp`.
+    device, and the sum has a fixed order. An input or a further output that varies by `row` is `[..., top]` or
+    `[..., top, cols]`. The other arguments, and the result, are those of `expert_mlp`.
     """
-    act, tokens, w1, w2 = bound(act), require_tensor("tokens", tokens), weight("w1", w1), weight("w2", w2)
+    tokens, w1, w2 = require_tensor("tokens", tokens), weight("w1", w1), weight("w2", w2)
     others = require_tensor("topk_ids", topk_ids), require_tensor("topk_weights", topk_weights), bias1, bias2
+    epilogues = checked_epilogues(act, post, seed, tokens)
     options = checked_options(pairs, deterministic, schedule, precision)
     if not torch.compiler.is_compiling():
-        outputs = _moe(tokens, w1, w2, *others, act, options, main_grad)
+        outputs = _moe(tokens, w1, w2, *others, epilogues, options, main_grad)
     elif main_grad or operators.has_quantized((), w1, w2):
-        outputs = operators.uncompiled(_moe)(tokens, w1, w2, *others, act, options, main_grad)
+        outputs = operators.uncompiled(_moe)(tokens, w1, w2, *others, epilogues, options, main_grad)
     else:
         listed = map(operators.listed, (w1, w2))
-        outputs = torch.ops.grouptile.moe(tokens, *listed, *others, *operators.shared(act, tokens, options))
-    return act.epilogue._mlp_results(*outputs) if len(outputs) > 1 else outputs[0]
+        outputs = torch.ops.grouptile.moe(tokens, *listed, *others, *operators.shared(epilogues, tokens, options))
+    return epilogues.act.epilogue._mlp_results(*outputs) if len(outputs) > 1 else outputs[0]
 
 
 def _moe(
@@ -110,18 +118,18 @@ def _moe(
     weights: Tensor,
     bias1: Tensor | None,
     bias2: Tensor | None,
-    act: Bound,
+    epilogues: Epilogues,
     options: Options,
     main_grad: bool = False,
 ) -> Sequence[Any]:
+    leading, choices = tokens.shape[:-1], ids.shape
     if tokens.ndim != 2:
-        rows, ids, weights = _flattened(tokens, ids, weights)
-        y, *further = _moe(rows, w1, w2, ids, weights, bias1, bias2, act, options, main_grad)
-        return [y.view(*tokens.shape[:-1], y.shape[1]), *further]
+        tokens, ids, weights = _flattened(tokens, ids, weights)
     arguments = {"tokens": tokens, "w1": w1, "w2": w2, "topk_ids": ids, "topk_weights": weights}
-    arguments |= optional(act, bias1=bias1, bias2=bias2)
+    arguments |= optional(bias1=bias1, bias2=bias2) | epilogues.arguments(choices, "topk_ids")
     owners = main_grad_owners(main_grad, arguments)
-    return forward(layer_for("moe", act.epilogue, options), autocast(arguments, options.precision), owners)
+    y, *further = forward(epilogues.layer("moe", options), autocast(arguments, options.precision), owners)
+    return [y if len(leading) == 1 else y.view(*leading, y.shape[1]), *epilogues.unflattened(further, choices)]
 
 
 def _flattened(tokens: Tensor, ids: Tensor, weights: Tensor) -> list[Tensor]:

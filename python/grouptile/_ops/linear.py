@@ -11,11 +11,12 @@ from torch import Tensor
 
 from .._autograd.function import forward
 from .._core.tensors import require_memory, require_tensor
-from .._epilogue import LINEAR, Bound, Epilogue, bound
+from .._epilogue import LINEAR, Bound, Epilogue
 from .._quantized import Quantized
-from .._runtime.layer import Options, checked_options, layer_for
+from .._runtime.layer import Options, checked_options
 from . import operators
 from .arguments import Weight, autocast, main_grad_owners, offsets_beside, operand, optional, weight
+from .epilogues import Epilogues, checked_epilogues
 
 
 def offsets(sizes: Tensor | Sequence[int], device: torch.device | str | None = None) -> Tensor:
@@ -36,6 +37,7 @@ def grouped_linear(
     offs: Tensor,
     act: Epilogue | Bound | None = None,
     *,
+    seed: int | Tensor | None = None,
     pairs: str = "halves",
     deterministic: bool | None = None,
     schedule: str | None = None,
@@ -47,27 +49,30 @@ def grouped_linear(
     `w` may be a list of `[n, k]` tensors. With `main_grad`, its gradient is added to the attribute
     `main_grad` of each of its tensors. Returns a tensor, or a named tuple if `act` has several outputs.
 
+    `seed` is for an `act` that calls `uniform()`. Without it, a seed is drawn from PyTorch's generator.
+
     `x` and `w` may be `Quantized`, as is an output that has a format. A `precision`, which is fp8_block, mxfp8, mxfp4
     or nvfp4, quantises the operands that are not yet, in the backward pass too.
     """
-    act, x, checked = bound(LINEAR if act is None else act), operand("x", x), weight("w", w)
+    x, checked = operand("x", x), weight("w", w)
+    epilogues = checked_epilogues(LINEAR if act is None else act, None, seed, x)
     options = checked_options(pairs, deterministic, schedule, precision)
     if not torch.compiler.is_compiling():
-        outputs = _linear(x, checked, offs, act, options, main_grad)
-    elif main_grad or isinstance(x, Quantized) or operators.has_quantized(act.epilogue._formats, w):
-        outputs = operators.uncompiled(_linear)(x, checked, offs, act, options, main_grad)
+        outputs = _linear(x, checked, offs, epilogues, options, main_grad)
+    elif main_grad or isinstance(x, Quantized) or operators.has_quantized(epilogues.act.epilogue._formats, w):
+        outputs = operators.uncompiled(_linear)(x, checked, offs, epilogues, options, main_grad)
     else:
-        shared = operators.shared(act, x, options)
+        shared = operators.shared(epilogues, x, options)
         outputs = torch.ops.grouptile.grouped_linear(x, operators.listed(checked), offs, *shared)
-    return act.epilogue._results(*outputs) if len(outputs) > 1 else outputs[0]
+    return epilogues.act.epilogue._results(*outputs) if len(outputs) > 1 else outputs[0]
 
 
 def _linear(
-    x: Tensor | Quantized, w: Any, offs: Tensor, act: Bound, options: Options, main_grad: bool = False
+    x: Tensor | Quantized, w: Any, offs: Tensor, epilogues: Epilogues, options: Options, main_grad: bool = False
 ) -> Sequence[Any]:
-    arguments = {"x": x, "w": w, "offs": offsets_beside(offs, x)} | optional(act)
+    arguments = {"x": x, "w": w, "offs": offsets_beside(offs, x)} | epilogues.arguments()
     owners = main_grad_owners(main_grad, arguments)
-    return forward(layer_for("grouped_linear", act.epilogue, options), autocast(arguments, options.precision), owners)
+    return forward(epilogues.layer("grouped_linear", options), autocast(arguments, options.precision), owners)
 
 
 def apply(
@@ -75,6 +80,7 @@ def apply(
     c: Tensor,
     offs: Tensor | None = None,
     *,
+    seed: int | Tensor | None = None,
     pairs: str = "halves",
     deterministic: bool | None = None,
     schedule: str | None = None,
@@ -83,45 +89,31 @@ def apply(
 
     Inputs and outputs that vary by `row` have the leading dimensions of `c`, but a quantised output is a matrix.
     """
-    act, c, options = bound(act), require_tensor("c", c), checked_options(pairs, deterministic, schedule, None)
+    c, options = require_tensor("c", c), checked_options(pairs, deterministic, schedule, None)
+    epilogues = checked_epilogues(act, None, seed, c)
     if not torch.compiler.is_compiling():
-        outputs = _apply(c, offs, act, options)
-    elif operators.has_quantized(act.epilogue._formats):
-        outputs = operators.uncompiled(_apply)(c, offs, act, options)
+        outputs = _apply(c, offs, epilogues, options)
+    elif operators.has_quantized(epilogues.act.epilogue._formats):
+        outputs = operators.uncompiled(_apply)(c, offs, epilogues, options)
     else:
-        outputs = torch.ops.grouptile.apply(c, offs, *operators.shared(act, c, options))
-    return act.epilogue._results(*outputs) if len(outputs) > 1 else outputs[0]
+        outputs = torch.ops.grouptile.apply(c, offs, *operators.shared(epilogues, c, options))
+    return epilogues.act.epilogue._results(*outputs) if len(outputs) > 1 else outputs[0]
 
 
-def _apply(c: Tensor, offs: Tensor | None, act: Bound, options: Options) -> Sequence[Any]:
-    if c.ndim != 2:
-        return _apply_to_rows(c, offs, act, options)
-    arguments = {"c": c} | optional(act, offs=None if offs is None else offsets_beside(offs, c))
-    return forward(layer_for("apply", act.epilogue, options), arguments)
-
-
-def _apply_to_rows(c: Tensor, offs: Tensor | None, act: Bound, options: Options) -> Sequence[Any]:
-    """The leading dimensions become one of rows, and back. A number is one row of one column."""
-    epilogue, inputs, leading = act.epilogue, dict(act.inputs), c.shape[:-1]
-    for name, value in act.inputs.items():
-        if "row" in (axes := epilogue._input_axes[name]) and isinstance(value, Tensor):
-            if value.shape[: len(leading)] != leading or value.ndim != len(leading) + len(axes) - 1:
-                expected = ", ".join([*map(str, leading), *axes[1:]])
-                raise ValueError(
-                    f"`{name}` has shape {list(value.shape)}; expected [{expected}], as `c` has those rows"
-                )
-            require_memory(name, value)
-            inputs[name] = value.reshape(math.prod(leading), *value.shape[len(leading) :])
-    require_memory("c", c)
-    outputs = _apply(
-        c.reshape(math.prod(leading), c.shape[-1] if c.ndim else 1), offs, Bound(epilogue, inputs), options
-    )
-    return [
-        output.view((*leading, *output.shape[1:]) if c.ndim or output.numel() > 1 else ())
-        if "row" in axes and isinstance(output, Tensor)
-        else output
-        for output, axes in zip(outputs, epilogue._output_axes)
-    ]
+def _apply(c: Tensor, offs: Tensor | None, epilogues: Epilogues, options: Options) -> Sequence[Any]:
+    rows, shape = c, None if c.ndim == 2 else c.shape[:-1]
+    if shape is not None:  # a number is one row of one column
+        require_memory("c", c)
+        rows = c.reshape(math.prod(shape), c.shape[-1] if c.ndim else 1)
+    arguments = {"c": rows} | optional(offs=None if offs is None else offsets_beside(offs, rows))
+    outputs = forward(epilogues.layer("apply", options), arguments | epilogues.arguments(shape, "c"))
+    if shape is None:
+        return outputs
+    outputs = epilogues.unflattened(outputs, shape)
+    if c.ndim:
+        return outputs
+    is_number = [axes == ("row", "col") for axes in epilogues.act.epilogue._output_axes]
+    return [each.view(()) if one and isinstance(each, Tensor) else each for each, one in zip(outputs, is_number)]
 
 
 operators.define("grouped_linear", "Tensor x, Tensor[] w, Tensor offs", _linear)

@@ -17,21 +17,28 @@ from .._epilogue import Bound, named
 from .._quantized import Quantized, Transposed
 from .._runtime.launch import LIBRARY
 from .._runtime.layer import Options
+from .epilogues import Epilogues
 
 _VERSION = _native.VERSION
-_SHARED = "str act, str names, Tensor[] inputs, str pairs, bool? deterministic, str? schedule, str? precision=None"
+_SHARED = (
+    "str act, str names, Tensor[] inputs, str pairs, bool? deterministic, str? schedule, str? precision=None, "
+    "str? post=None, Tensor? seed=None"
+)
 
 
 def define(name: str, operands: str, eager: Callable[..., Any]) -> None:
-    """Registers `eager(*operands, act, options)`."""
+    """Registers `eager(*operands, epilogues, options)`."""
     count = len(operands.split(","))
 
     def composite(*arguments: Any) -> list[Tensor]:
-        act, names, inputs, *options = arguments[count:]  # the dispatcher leaves out a last one that has its default
-        bound = Bound(named(act.partition(" ")[2]), dict(zip(names.split(), inputs)))
+        # The dispatcher leaves out the last ones if they have their defaults.
+        act, names, inputs, *options, post, seed = (*arguments[count:], None, None, None)[:9]
+        of_act = dict(zip(names.split(), inputs))
+        of_post = {name.removeprefix("post."): of_act.pop(name) for name in names.split() if "." in name}
+        epilogues = Epilogues(Bound(named(act.partition(" ")[2]), of_act), post and Bound(named(post), of_post), seed)
         # A stack of weights comes as a list of one.
         given = (each[0] if isinstance(each, list) and each[0].ndim == 3 else each for each in arguments[:count])
-        return list(eager(*given, bound, Options(*options)))
+        return list(eager(*given, epilogues, Options(*options)))
 
     LIBRARY.define(f"{name}({operands}, {_SHARED}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
     LIBRARY.impl(name, composite, "CompositeImplicitAutograd")
@@ -41,20 +48,22 @@ def listed(w: Tensor | list[Tensor]) -> list[Tensor]:
     return w if isinstance(w, list) else [w]
 
 
-def shared(act: Bound, x: Tensor, options: Options) -> tuple[Any, ...]:
+def shared(epilogues: Epilogues, x: Tensor, options: Options) -> tuple[Any, ...]:
     """The arguments that every operator ends with.
 
     Numbers become tensors, so that a new value is no new graph. The version keeps a compiler's cache from serving
     the trace of another release.
     """
     dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
-    inputs = []
-    for name, value in act.inputs.items():
+    (act, post, seed), inputs = epilogues, []
+    values = act.inputs | ({} if post is None else {f"post.{name}": value for name, value in post.inputs.items()})
+    for name, value in values.items():
         if not isinstance(value, Tensor):
             number = value if isinstance(value, (float, int)) else require_number(name, value)
             value = torch.ones((), dtype=dtype, device=x.device) * number
         inputs.append(value)
-    return _VERSION + " " + act.epilogue._key, " ".join(act.inputs), inputs, *options
+    post_key = None if post is None else post.epilogue._key
+    return _VERSION + " " + act.epilogue._key, " ".join(values), inputs, *options, post_key, seed
 
 
 def has_quantized(formats: Sequence[str | None], *operands: object) -> bool:

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from .._core.tensors import require_tensor
-from .._epilogue import Bound, Epilogue, bound
+from .._epilogue import Bound, Epilogue
 from .._quantized import Quantized
 from .._runtime.launch import launch
 from .._runtime.layer import Arguments, Request, Wanted, checked_options, layer_for
 from .arguments import Weight, operand, optional, weight
+from .epilogues import checked_epilogues
 
 
 class Step:
@@ -31,14 +32,19 @@ class Step:
         prob: Tensor | None = None,
         bias1: Tensor | None = None,
         bias2: Tensor | None = None,
+        seed: int | Tensor | None = None,
         pairs: str = "halves",
         deterministic: bool | None = None,
         schedule: str | None = None,
         precision: str | None = None,
     ) -> None:
-        act, self._options = bound(act), checked_options(pairs, deterministic, schedule, precision)
-        self._epilogue, self._offs = act.epilogue, require_tensor("offs", offs)
-        self._inputs = optional(act, prob=prob, bias1=bias1, bias2=bias2)
+        self._offs, self._options = (
+            require_tensor("offs", offs),
+            checked_options(pairs, deterministic, schedule, precision),
+        )
+        epilogues = checked_epilogues(act, None, seed, offs)
+        self._epilogue = epilogues.act.epilogue
+        self._inputs = optional(prob=prob, bias1=bias1, bias2=bias2) | epilogues.arguments()
         layer_for("fc1", self._epilogue, self._options)  # refuses wrong options
 
     def _run(self, kernel: str, operands: Arguments, wanted: Sequence[Wanted] = (), saves: bool = False) -> Arguments:
@@ -79,7 +85,8 @@ class Step:
         # For each label, the program's name for it and a tensor of its type.
         known = {"dc": ("product", product), "h": ("h", product if isinstance(dy, Quantized) else dy)}
         for name, value in self._inputs.items():
-            known |= {name if "." in name else f"d{name}": (name, value)} if isinstance(value, Tensor) else {}
+            if isinstance(value, Tensor) and name != "seed":
+                known[name if "." in name else f"d{name}"] = name, value
         for label in wanted:
             if label not in known:
                 raise ValueError(f"`wanted` has `{label}`; expected some of {', '.join(known)}")

@@ -7,11 +7,14 @@ from torch import Tensor
 
 from .._autograd.destination import write_in_place
 from .._core.tensors import require_tensor, require_writable
-from .._epilogue import LINEAR, Bound, bound
+from .._epilogue import LINEAR, bound
 from .._runtime.launch import launch
 from .._runtime.layer import Options, Request, checked_options, layer_for
 from . import operators
 from .arguments import offsets_beside
+from .epilogues import Epilogues
+
+_PLAIN = Epilogues(bound(LINEAR), None, None)
 
 
 def grouped_wgrad(
@@ -48,7 +51,7 @@ def grouped_wgrad(
 
     onto, dtype = out if accumulate else None, dtype if out is None else out.dtype
     if torch.compiler.is_compiling():
-        shared = operators.shared(bound(LINEAR), dy, options)
+        shared = operators.shared(_PLAIN, dy, options)
         dw: Tensor = torch.ops.grouptile.grouped_wgrad(dy, x, offs, onto, dtype, *shared)[0]
     else:
         if out is not None:
@@ -57,7 +60,7 @@ def grouped_wgrad(
             if wanted := write_in_place("dw", out, accumulate, arguments):
                 launch(layer_for("grouped_wgrad", LINEAR, options), Request("inference", [wanted]), arguments)
                 return out
-        [dw] = _wgrad(dy, x, offs, onto, dtype, bound(LINEAR), options)
+        [dw] = _wgrad(dy, x, offs, onto, dtype, _PLAIN, options)
     if out is None:
         return dw
     out.detach().copy_(dw)
@@ -65,7 +68,7 @@ def grouped_wgrad(
 
 
 def _wgrad(
-    dy: Tensor, x: Tensor, offs: Tensor, onto: Tensor | None, dtype: torch.dtype | None, _: Bound, options: Options
+    dy: Tensor, x: Tensor, offs: Tensor, onto: Tensor | None, dtype: torch.dtype | None, _: Epilogues, options: Options
 ) -> list[Tensor]:
     arguments = {"dy": dy, "x": x, "offs": offsets_beside(offs, dy)}
     arguments |= {} if onto is None else {"dw.onto": onto.contiguous()}

@@ -37,7 +37,7 @@ def _first_tensor(arguments: Arguments) -> Tensor:
 def _dispatch(layer: Layer, request: Request, arguments: Arguments) -> Arguments:
     """An operator takes only tensors, so the rest of the call goes as text."""
     for name, value in arguments.items():
-        require_memory(name.removeprefix("act."), value)
+        require_memory(name.removeprefix("act.").removeprefix("post."), value)
     apart = {name: taken_apart(value) for name, value in arguments.items()}
     call = {
         "version": _native.VERSION,
@@ -47,6 +47,7 @@ def _dispatch(layer: Layer, request: Request, arguments: Arguments) -> Arguments
         "arguments": {name: structure for name, (structure, _) in apart.items()},
         "options": layer.options,
         "act": layer.epilogue._key,
+        "post": None if layer.post is None else layer.post._key,
     }
     results = _infer(layer, request, arguments)
     parts = iter(torch.ops.grouptile.launch.default(json.dumps(call), [t for _, ts in apart.values() for t in ts]))
@@ -60,7 +61,8 @@ def _parse(text: str) -> tuple[Layer, Request, dict[str, Any]]:
         raise RuntimeError("this graph was decomposed with another version of grouptile; export the model again")
     dtypes = {str(dtype): dtype for dtype in DTYPES}
     request = Request(call["direction"], [(name, dtypes[dtype], flag) for name, dtype, flag in call["wanted"]])
-    return layer_for(call["operation"], named(call["act"]), Options(*call["options"])), request, call["arguments"]
+    post = None if call["post"] is None else named(call["post"])
+    return layer_for(call["operation"], named(call["act"]), Options(*call["options"]), post), request, call["arguments"]
 
 
 def _arguments(structures: dict[str, Any], tensors: Iterator[Tensor]) -> Arguments:

@@ -68,10 +68,11 @@ devices_used: set[int] = set()
 class Layer:
     """Get one from `layer_for`, as Rust keeps compiled programs by the layer's identity."""
 
-    def __init__(self, operation: str, epilogue: Epilogue, options: Options) -> None:
+    def __init__(self, operation: str, epilogue: Epilogue, options: Options, post: Epilogue | None = None) -> None:
         pairs, deterministic, schedule, precision = options
-        self.operation, self.epilogue, self.options = operation, epilogue, options
-        self.native = _native.Layer(TORCH, operation, epilogue._native, pairs, deterministic, schedule or "", precision)
+        self.operation, self.epilogue, self.options, self.post = operation, epilogue, options, post
+        epilogues = epilogue._native, None if post is None else post._native
+        self.native = _native.Layer(TORCH, operation, *epilogues, pairs, deterministic, schedule or "", precision)
 
     def run(self, request: Request, arguments: Arguments, first: Tensor) -> Arguments:
         """Runs on the device of `first`, on tensors that have memory. It may take items out of `arguments`."""
@@ -83,7 +84,19 @@ class Layer:
         allocate = unfilled if strict else torch.empty_strided
         observer = partial(_notify, self) if observers else None
         gpu = ordinal if first.is_cuda else None
-        return self.native.run(request, arguments, first.device, gpu, strict, allocate, observer)
+        searches = torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled()
+        results = self.native.run(request, arguments, first.device, gpu, strict, searches, allocate, observer)
+        if searches:
+            self._report_nan(results, request)
+        return results
+
+    def _report_nan(self, results: Arguments, request: Request) -> None:
+        """Takes the findings of the search out of the results."""
+        for name, epilogue in (("nan.act", self.epilogue), ("nan.post", self.post)):
+            if (line := results.pop(name, 0)) > 0 and epilogue is not None:
+                where = "backward" if request.direction == "backward" or self.operation == "dact" else "forward"
+                quoted = epilogue._native.quote(int(line))
+                raise RuntimeError(f"the {where} pass of `{epilogue.name}` made a NaN from numbers, at {quoted}")
 
 
 layer_for = lru_cache(maxsize=1024)(Layer)

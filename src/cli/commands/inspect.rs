@@ -6,6 +6,7 @@ use super::snapshot;
 use crate::cli::arguments::{Shared, Source, Widths};
 use crate::cli::io::{console, files};
 use crate::cli::job::{self, Extents, Job};
+use crate::common::error::refuse;
 use crate::jit::{self, Origin, Resources};
 use crate::{Epilogue, Plan, Result};
 
@@ -19,16 +20,31 @@ pub fn grad(source: &Source) -> Result<()> {
     console::print(&job::pick(source)?.grad()?.formula().to_string())
 }
 
-pub fn emit(shared: &Shared, recorded: Option<&Path>) -> Result<()> {
-    let cuda = plan(shared)?.emit();
+pub fn emit(shared: &Shared, stage: Option<usize>, recorded: Option<&Path>) -> Result<()> {
+    let cuda = match &plans(shared, stage)?[..] {
+        [only] => only.emit(),
+        all => {
+            let titled =
+                |(plan, number): (&Plan, _)| format!("// ==== Stage {number} of {} ====\n\n{}", all.len(), plan.emit());
+            all.iter().zip(1..).map(titled).collect::<Vec<_>>().join("\n")
+        }
+    };
     recorded.map_or_else(|| console::print(&cuda), |path| snapshot::check(path, &cuda))
 }
 
-pub fn compile(shared: &Shared, output: Option<&Path>) -> Result<()> {
-    let plan = plan(shared)?;
+pub fn compile(shared: &Shared, stage: Option<usize>, output: Option<&Path>) -> Result<()> {
+    let plans = plans(shared, stage)?;
     if let Some(output) = output {
+        if plans.len() > 1 {
+            refuse!(Argument, "this kernel has {} stages, and --output holds one; choose it with --stage", plans.len());
+        }
         files::check_destination(output, &[&shared.source.file])?;
     }
+    let reports = plans.iter().map(|plan| compile_one(plan, output));
+    console::print(&reports.collect::<Result<Vec<_>>>()?.join("\n"))
+}
+
+fn compile_one(plan: &Plan, output: Option<&Path>) -> Result<String> {
     let compiled = jit::compile(&plan.emit(), plan.arch())?;
     if let Some(output) = output {
         files::write(output, &compiled.cubin)?;
@@ -43,10 +59,18 @@ pub fn compile(shared: &Shared, output: Option<&Path>) -> Result<()> {
         ("stack", format!("{stack_bytes} bytes")),
         ("shared", format!("{} bytes", plan.shared_bytes())),
     ];
-    console::print(&rows.map(|(label, value)| format!("{label:<11}{value}\n")).concat())
+    Ok(rows.map(|(label, value)| format!("{label:<11}{value}\n")).concat())
 }
 
-fn plan(shared: &Shared) -> Result<Plan> {
+/// The chosen stage, or all.
+fn plans(shared: &Shared, stage: Option<usize>) -> Result<Vec<Plan>> {
     let widths = Widths { k: 64, n: job::any_width(shared.pairs) };
-    Plan::new(&Job::new(shared)?.outline(Extents { groups: 1, rows: 64, widths })?)
+    let mut plans = Plan::stages(&Job::new(shared)?.outline(Extents { groups: 1, rows: 64, widths })?)?;
+    match stage {
+        None => Ok(plans),
+        Some(number) if (1..=plans.len()).contains(&number) => Ok(vec![plans.remove(number - 1)]),
+        Some(number) => {
+            refuse!(Argument, "--stage is {number}, but this kernel has {}", console::counted(plans.len(), "stage"))
+        }
+    }
 }

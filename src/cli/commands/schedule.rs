@@ -13,7 +13,7 @@ use crate::common::environment::Environment;
 use crate::common::error::refuse;
 use crate::common::schedule::ScheduleOptions;
 use crate::gpu::Gpu;
-use crate::{Call, Result, Tensor, Tile, TileOrder};
+use crate::{Call, Result, Tensor, Tile, TileOrder, program};
 
 /// Those of an H100 SXM or an H200.
 const USUAL_SMS: u32 = 132;
@@ -63,8 +63,14 @@ pub fn print(arguments: &Schedule) -> Result<()> {
     }
 
     let mut text = format!("schedule {} {{\n{lines}}}\n\n", job.title());
+    let stages = program::stages(&call)?;
     if let Some(gpu) = gpu.filter(|gpu| gpu.arch() == call.options.arch) {
-        text += &note_on_tuning(&gpu, &call, &lines)?;
+        text += &note_on_tuning(&gpu, &stages[0], &lines)?;
+    }
+    if stages.len() > 1 {
+        let listed: String = stages.iter().map(|stage| format!("# {}\n", stage.epilogue.signature())).collect();
+        let _ =
+            writeln!(text, "# {} stages, of which the first has the GEMM and this schedule:\n{listed}", stages.len());
     }
     let _ = writeln!(
         text,

@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use crate::cli::arguments::{Contiguous, Shared, Step};
 use crate::cli::io::console;
 use crate::cli::job;
-use crate::codegen::{KernelKey, cost};
+use crate::codegen::{Form, KernelKey, cost};
 use crate::common::environment::Environment;
 use crate::common::error::{hint, refuse};
 use crate::jit::{self, Cache, Compiled, Origin};
@@ -56,7 +56,12 @@ pub fn compile(shared: &Shared, choices: &Step) -> Result<()> {
 
 fn role(op: &Op, kernel: &Kernel) -> String {
     let (Op::Call { role, .. }, Some(Plan { key, .. })) = (op, &kernel.plan) else { return kernel.kind.to_owned() };
-    let variants = [key.gathers.map(|_| "gathering"), key.small_batch.then_some("small batch")];
+    let is_later_stage = key.form == Form::Stored && *role != "dbias2";
+    let variants = [
+        is_later_stage.then_some("later stage"),
+        key.gathers.map(|_| "gathering"),
+        key.small_batch.then_some("small batch"),
+    ];
     [*role].into_iter().chain(variants.into_iter().flatten()).collect::<Vec<_>>().join(", ")
 }
 
@@ -191,6 +196,7 @@ impl<'a> Trainer<'a> {
             pass("", "offs", Some(Tensor::new((), DType::I64, &[1]).into()));
             pass("prob", "prob", self.optional("prob", types.prob, &[rows]));
         }
+        pass("", "seed", act.is_random().then(|| Tensor::new((), DType::I64, &[]).into()));
         pass("bias1", "bias1", self.optional("bias1", types.parameters, &[1, n]));
         pass("bias2", "bias2", self.optional("bias2", types.parameters, &[1, HIDDEN]));
         let own =

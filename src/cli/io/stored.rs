@@ -24,10 +24,12 @@ pub fn call<'a>(job: &Job, mut files: Unread<'a>) -> Result<Call<Bytes<'a>>> {
     let x = recognise::operand(&mut files, "x", 2);
     let factor = recognise::operand(&mut files, job.factor(), if job.is_wgrad() { 2 } else { 3 });
     let offs = files.take_plain("offs");
-    let mut inputs = Vec::new();
+    let seed = job.epilogue.is_random().then(|| files.take_plain("seed"));
+    let (taken, mut inputs) =
+        (["x", job.factor(), "offs"].into_iter().chain(seed.as_ref().map(|_| "seed")), Vec::new());
     for input in job.open_inputs() {
         let prefixed = format!("in.{}", input.name);
-        let needs_prefix = ["x", job.factor(), "offs"].contains(&&*input.name) || files.entries.contains_key(&prefixed);
+        let needs_prefix = taken.clone().any(|name| name == input.name) || files.entries.contains_key(&prefixed);
         let key = if needs_prefix { &prefixed } else { &input.name };
         if input.default.is_none() || files.entries.contains_key(key) {
             inputs.push((&input.name, files.take_plain(key)));
@@ -50,6 +52,7 @@ pub fn call<'a>(job: &Job, mut files: Unread<'a>) -> Result<Call<Bytes<'a>>> {
     let (x, factor) = (x.and_then(retyped)?, factor.and_then(retyped)?);
     check_depth(job, &x.described().shape, &factor.described().shape)?;
     let mut call = job.call(x, factor, offs?)?;
+    call.seed = seed.transpose()?;
     for (name, tensor) in inputs {
         call = call.input(name, tensor?);
     }

@@ -15,6 +15,8 @@ pub const ARITHMETIC: f64 = 1.0 / 65536.0;
 /// The same for a product on Hopper's FP8 tensor cores, which keep about 13 bits inside each run of 128 along k.
 const FP8_PRODUCT: f64 = 1.0 / 2048.0;
 
+const BF16_STEP: f64 = 1.0 / 128.0;
+
 type HostCall = Call<Vec<u8>>;
 
 /// Adds error bounds to the outputs of a call on plain operands. For each of the `wanted` outputs, it gives the name of
@@ -25,9 +27,11 @@ pub fn add(mut call: HostCall, wanted: &[&Output]) -> Result<(HostCall, Vec<Opti
     let (mut names, mut moved) = (formula.names(), Vec::new());
     if let Some(format) = format {
         let (index, axes, name) = (formula.inputs.len(), formula.inputs[0].axes, names.fresh("magnitudes"));
+        // A product that is stored for a later stage may round the other way, and its statistics move about as far.
+        let stored = if formula.has_statistics() { 2.0 * BF16_STEP } else { 0.0 };
         let (order, graph) = (formula.graph.reachable(&formula.roots()), &mut formula.graph);
         for (half, sign) in (0..axes.halves()).flat_map(|half| [(half, 1.0), (half, -1.0)]) {
-            let share = graph.constant(sign * if format.is_promoted() { FP8_PRODUCT } else { ARITHMETIC });
+            let share = graph.constant(sign * (stored + if format.is_promoted() { FP8_PRODUCT } else { ARITHMETIC }));
             let (product, magnitudes) = (graph.input(0, half, axes), graph.input(index, half, axes));
             let error = graph.apply(Op::Mul, &[share, magnitudes]);
             let off = graph.apply(Op::Add, &[product, error]);
@@ -72,12 +76,15 @@ fn bound(graph: &mut Graph, value: Value, is_term: bool, moved: &[HashMap<Value,
     parts.into_iter().reduce(|a, b| graph.apply(Op::Add, &[a, b]))
 }
 
-/// What each value in `order` becomes with `new` in place of the leaf `old`.
+/// What each value in `order` becomes with `new` in place of the leaf `old`. Row statistics stay, or a norm would
+/// hide a move that all of a row makes together.
 fn substituted(graph: &mut Graph, order: &[Value], old: Value, new: Value) -> HashMap<Value, Value> {
     let mut copies = HashMap::new();
     for &value in order {
         let copy = match graph[value].clone() {
-            Node::Apply(op, operands) => graph.apply(op, &operands.iter().map(|v| copies[v]).collect::<Vec<_>>()),
+            Node::Apply(op, operands) if op.statistic().is_none() => {
+                graph.apply(op, &operands.iter().map(|v| copies[v]).collect::<Vec<_>>())
+            }
             _ if value == old => new,
             _ => value,
         };

@@ -17,6 +17,7 @@ pub fn call(job: &Job, extents: Extents, seed: u64) -> Result<Call<Vec<u8>>> {
     let scale = 0.5f64.powi(depth.max(1).ilog2() as i32 / 2);
     job.typical(extents, |role, dtype, shape| match role {
         Role::Offs => offsets(extents, &mut rng),
+        Role::Seed => Ok(Tensor::new(seed.to_le_bytes().into(), dtype, shape)),
         Role::X => drawn(dtype, shape, &mut rng, normal),
         Role::Factor => drawn(dtype, shape, &mut rng, |rng| scale * normal(rng)),
         Role::Input(input) if input.axes.is_element() || input.default == Some(0.0) => {

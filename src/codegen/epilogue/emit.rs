@@ -77,6 +77,7 @@ pub fn holes(plan: &Plan) -> serde_json::Value {
         "cooperating_wgs": plan.epilogue.quantized.cooperating_wgs,
         "quant_buffer_bytes": plan.epilogue.quantized.buffer_bytes,
         "hoists": !hoisted.is_empty(),
+        "draws": hoisted.draws,
         "by_tile": by_tile,
         "by_col": by_col,
         "by_row": by_row,
@@ -151,11 +152,20 @@ impl Writer<'_> {
 
     /// The loop's statements, and the partial results that it adds to.
     fn element_loop(&mut self, names: &mut Names) -> (Vec<String>, Vec<serde_json::Value>) {
-        let (graph, formula) = (self.graph, &self.plan.epilogue.formula);
+        let (graph, formula, mut draws) = (self.graph, &self.plan.epilogue.formula, Vec::new());
         for value in graph.reachable(&formula.roots()).into_iter().filter(|&value| graph.axes(value).is_element()) {
-            if let Node::Input { index, half } = graph[value] {
-                self.in_loop.insert(value, Text::atom(format!("{}_in[{half}][i]", self.inputs[index])));
-            }
+            let code = match graph[value] {
+                Node::Input { index, half } => format!("{}_in[{half}][i]", self.inputs[index]),
+                Node::Uniform(place) => {
+                    let name = self.cuda.variable(graph.name(value).unwrap_or("u"));
+                    let code =
+                        format!("draw(hoisted.key{place}[coord.tile_row(i)], coord.tile.col + coord.tile_col(i))");
+                    draws.push(declaration(&name, &Text::atom(code)));
+                    name
+                }
+                _ => continue,
+            };
+            self.in_loop.insert(value, Text::atom(code));
         }
         // Each statement is `before`, a value, and `after`.
         let (mut statements, mut partials) = (Vec::new(), Vec::new());
@@ -179,7 +189,8 @@ impl Writer<'_> {
         let statements = statements
             .iter()
             .map(|(before, value, after)| format!("{before}{}{after}", number(&self.in_loop[value]).code));
-        (listed.iter().map(|line| declaration(&line.name, &line.text)).chain(statements).collect(), partials)
+        let lines = listed.iter().map(|line| declaration(&line.name, &line.text));
+        (draws.into_iter().chain(lines).chain(statements).collect(), partials)
     }
 }
 

@@ -8,6 +8,8 @@ pub struct Hoisted {
     pub by_tile: Vec<Value>,
     pub by_col: Vec<Value>,
     pub by_row: Vec<Value>,
+    /// The places of the `uniform()`s, each of which has a key for each row.
+    pub draws: Vec<u32>,
     /// Roughly, the instructions that are left for each element.
     pub element_cost: u32,
     /// The most of the element loop's own values that are alive at once.
@@ -16,7 +18,7 @@ pub struct Hoisted {
 
 impl Hoisted {
     pub fn of(formula: &Formula) -> Self {
-        let (graph, mut hoisted) = (&formula.graph, Self::default());
+        let (graph, mut hoisted) = (&formula.graph, Self { draws: formula.draws(), ..Self::default() });
         let order = graph.reachable_until(&formula.roots(), |value| !graph.axes(value).is_element());
         for &value in order.iter().filter(|&&value| graph.as_constant(value).is_none()) {
             match graph.axes(value).level() {
@@ -31,20 +33,29 @@ impl Hoisted {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.by_tile.is_empty() && self.by_col.is_empty() && self.by_row.is_empty()
+        self.by_tile.is_empty() && self.by_col.is_empty() && self.by_row.is_empty() && self.draws.is_empty()
     }
 
     /// The size of the kernel's `Hoisted`.
     pub fn bytes(&self, max_rows: u32, wg_cols: u32) -> u32 {
-        let floats = [(&self.by_tile, 1), (&self.by_col, wg_cols), (&self.by_row, max_rows.next_multiple_of(32))];
-        let floats: u32 = floats.iter().map(|(values, each)| values.len() as u32 * each).sum();
-        (4 * floats).max(1).next_multiple_of(8)
+        let words = self.by_tile.len() as u32
+            + self.by_col.len() as u32 * wg_cols
+            + self.words_by_row() as u32 * max_rows.next_multiple_of(32);
+        (4 * words).max(1).next_multiple_of(8)
+    }
+
+    pub fn words_by_row(&self) -> usize {
+        self.by_row.len() + 2 * self.draws.len()
     }
 }
 
 /// Roughly, the instructions that one value takes.
 pub fn cost(graph: &Graph, value: Value) -> u32 {
-    let Node::Apply(op, _) = graph[value] else { return 0 };
+    let op = match graph[value] {
+        Node::Apply(op, _) => op,
+        Node::Uniform(_) => return 16,
+        _ => return 0,
+    };
     match op {
         Op::Neg | Op::Abs => 0,
         Op::Sigmoid | Op::Rsqrt | Op::Exp2 => 4,

@@ -80,6 +80,11 @@ impl EpiloguePlan {
         }
     }
 
+    /// Whether the kernel needs a seed.
+    pub fn is_random(&self) -> bool {
+        !self.hoisted.draws.is_empty()
+    }
+
     /// The epilogue's name, as CUDA can spell it.
     pub fn identifier(&self) -> String {
         cuda::identifier(&self.formula.name)
@@ -165,7 +170,7 @@ impl EpiloguePlan {
         });
         let aux = self.aux.iter().map(|aux| aux.bytes() / 512);
         let quantized = self.quantized.stores.iter().map(|store| 16 + 8 * tiles * store.halves);
-        let kept = hoisted.by_tile.len() + 2 * hoisted.by_col.len() + 4 * hoisted.by_row.len();
+        let kept = hoisted.by_tile.len() + 2 * hoisted.by_col.len() + 4 * hoisted.words_by_row();
         let temporaries = hoisted.element_width + (hoisted.element_cost / 16).min(16);
         partials.chain(aux).chain(quantized).sum::<u32>() + kept as u32 + temporaries
     }

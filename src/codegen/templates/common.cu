@@ -23,6 +23,10 @@ constexpr u32 SHARED_BYTES = {{shared_bytes}};  // without the quantisation buff
 
 {{> math}}
 
+{{#if draws}}
+{{> random}}
+
+{{/if}}
 {{> store_transposed}}
 
 {{> aux_tensor}}

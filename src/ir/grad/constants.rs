@@ -19,6 +19,7 @@ pub fn merge(formula: &mut Formula, forward: usize) {
         let Node::Apply(op, old) = graph[value].clone() else { continue };
         let operands: Vec<_> = old.iter().map(|&operand| copies[operand.index()].unwrap_or(operand)).collect();
         let mut merged = None;
+        graph.current_line = graph.line(value);
         if matches!(op, Op::Mul | Op::Div) {
             let own = if uses[old[0].index()] == 1 { links[old[0].index()] } else { 0 };
             let factor = graph.as_constant(operands[1]);

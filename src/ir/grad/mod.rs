@@ -1,5 +1,8 @@
 //! Reverse-mode differentiation. The backward of an epilogue is an epilogue: the gradient of an input is an output
 //! with that input's axes.
+//!
+//! The gradient of a value that lacks an axis is kept as each element's share of it. Those shares are summed where they
+//! reach an input, or a row statistic.
 
 mod constants;
 mod rules;
@@ -62,7 +65,7 @@ pub fn derive(forward: &Formula, lead: Lead, rebuild: bool) -> Backward {
         formula.outputs.push(Output { format: None, tensor_scale: None, ..forward.outputs[0].clone() });
     }
 
-    let formula = with_only_read_inputs(&formula, first.unwrap_or(0));
+    let formula = without_proxies(&formula).with_only_needed_inputs(first.unwrap_or(0));
     let is_input = |name: &String| formula.inputs.iter().any(|input| input.name == *name);
     Backward { seeds: seeds.into_iter().map(|seed| seed.filter(is_input)).collect(), formula, taken }
 }
@@ -95,7 +98,12 @@ impl Pass<'_> {
     fn run(&mut self, roots: &[Value]) {
         for value in self.graph.reachable(roots).into_iter().rev() {
             let Node::Apply(op, operands) = self.graph[value].clone() else { continue };
-            let Some(Guarded { value: gradient, guard }) = self.total(value) else { continue };
+            self.graph.current_line = self.graph.line(value);
+            let Some(mut total) = self.total(value) else { continue };
+            if op.statistic().is_some() {
+                total = terms::over_row(self.graph, self.gradients.len(), total);
+            }
+            let Guarded { value: gradient, guard } = total;
             self.name(gradient, value);
             for (position, partial) in rules::partials(self.graph, op, value, gradient).into_iter().enumerate() {
                 let Some(partial) = partial.filter(|_| self.graph.as_constant(operands[position]).is_none()) else {
@@ -119,17 +127,9 @@ impl Pass<'_> {
     }
 }
 
-/// Puts the input `first` in front, drops the others that nothing reads, and drops the proxies of `surrogate`.
-fn with_only_read_inputs(formula: &Formula, first: usize) -> Formula {
-    let plain = formula.rewritten(|_, node| match node {
+fn without_proxies(formula: &Formula) -> Formula {
+    formula.rewritten(|_, node| match node {
         Node::Apply(Op::Surrogate, operands) => Some(operands[0]),
         _ => None,
-    });
-    let reads = plain.reads();
-    let kept: Vec<_> = [first].into_iter().chain((0..reads.len()).filter(|&i| reads[i] && i != first)).collect();
-    let renumbered = plain.rewritten(|graph, node| {
-        let Node::Input { index, half } = *node else { return None };
-        Some(graph.input(kept.iter().position(|&old| old == index)?, half, plain.inputs[index].axes))
-    });
-    Formula { inputs: kept.iter().map(|&old| plain.inputs[old].clone()).collect(), ..renumbered }
+    })
 }

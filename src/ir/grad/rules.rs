@@ -47,7 +47,10 @@ fn table<'g>(op: Op, g: Term<'g>, y: Term<'g>, [a, b, c]: [Term<'g>; 3]) -> Vec<
         Surrogate => vec![None, Some(g)],
         // Each branch gets all of it, under a guard: see `terms`.
         Where     => vec![None, Some(g), Some(g)],
-        ToBf16 | ToF16 | ToE4m3 | ToE5m2 | ToE2m1 => all(&[g]),
+        // Here `g` has been summed over the row: see `terms::over_row`. Tied maxima share it.
+        RowSum    => all(&[g]),
+        RowMax    => all(&[g / a.with(Equal, y).then(RowSum) * a.with(Equal, y)]),
+        ToBf16 | ToF16 | ToE4m3 | ToE5m2 | ToE2m1 | AsBf16 | AsF16 => all(&[g]),
         Floor | Round | Or | And | Not | Less | AtMost | Greater | AtLeast | Equal | Unequal => vec![],
     }
 }

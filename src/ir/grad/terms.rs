@@ -3,7 +3,7 @@
 //! The branch that `where` did not take must give 0, even if its own derivative is infinite. So a term is not zeroed
 //! when it enters a branch. It carries a *guard* through the branch's arithmetic, and is zeroed as late as possible.
 
-use crate::ir::{Graph, Op, Value};
+use crate::ir::{Across, Graph, Node, Op, Value};
 
 /// Products longer than this are not taken apart, which keeps the whole pass linear.
 const MAX_FACTORS: usize = 12;
@@ -65,6 +65,34 @@ pub fn sum(graph: &mut Graph, forward: usize, a: Guarded, b: Guarded) -> Guarded
             factored_sum(graph, forward, a, b)
         }
     };
+    Guarded { value, guard }
+}
+
+/// The gradient of a row statistic: the sum of what each column passes back to it.
+pub fn over_row(graph: &mut Graph, forward: usize, Guarded { mut value, guard }: Guarded) -> Guarded {
+    // Factors that are the same in every column are applied to the sum, once a row.
+    let mut outer = Vec::new();
+    while let Node::Apply(op @ (Op::Mul | Op::Div | Op::Neg), operands) = &graph[value]
+        && value.index() >= forward
+        && operands[1..].iter().all(|&factor| graph.axes(factor).across == Across::None)
+    {
+        outer.push((*op, operands.clone()));
+        value = operands[0];
+    }
+    let terms = select(graph, value, &guard);
+    let total = if graph.axes(terms).across == Across::None {
+        let operands = [terms, graph.cols()];
+        graph.apply(Op::Mul, &operands)
+    } else {
+        graph.apply(Op::RowSum, &[terms])
+    };
+    // If no column took the branch, the statistic's own derivative must not count either.
+    let operands = [total, graph.constant(0.0)];
+    let guard = Vec::from_iter((!guard.is_empty()).then(|| (graph.apply(Op::Unequal, &operands), true)));
+    let value = outer.into_iter().rfold(total, |product, (op, mut operands)| {
+        operands[0] = product;
+        graph.apply(op, &operands)
+    });
     Guarded { value, guard }
 }
 

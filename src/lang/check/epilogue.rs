@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use super::expression::{Binding, Evaluator, Functions, Halves, Scope};
 use super::types;
 use crate::common::error::hint;
-use crate::ir::{Across, Along, Axes, Formula, Input, Output, Reduction, Value};
+use crate::ir::{Across, Along, Axes, Formula, Input, Node, Output, Reduction, Value};
 use crate::lang::syntax::Report;
 use crate::lang::syntax::ast::{self, Expression, Statement, Step, Word};
 
@@ -35,7 +35,8 @@ pub fn check<'a>(epilogue: &'a ast::Epilogue, functions: &Functions<'a>, report:
         }
     }
 
-    let Body { evaluator: Evaluator { graph, report, .. }, scope, .. } = body;
+    let Body { evaluator: Evaluator { mut graph, report, .. }, scope, .. } = body;
+    graph.current_line = 0;
     for ast::Input { name, .. } in
         epilogue.inputs.iter().skip(1).filter(|input| !scope.used.contains(&*input.name.text) && !functions.gave_up())
     {
@@ -72,7 +73,7 @@ impl<'a> Body<'a, '_> {
                 let suffix = if halves.len() == 2 { ["_0", "_1"][half] } else { "" };
                 // A leaf keeps its own name, but half of a pair has none.
                 let is_half = halves.len() == 1 && self.halves.contains(&value);
-                if is_half || !self.evaluator.graph.operands(value).is_empty() {
+                if is_half || matches!(self.evaluator.graph[value], Node::Apply(..) | Node::Uniform(_)) {
                     self.evaluator.graph.suggest_name(value, &format!("{}{suffix}", name.text));
                 }
             }

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::LazyLock;
 
 use crate::common::error::nearest;
-use crate::ir::{Along, Axes, Graph, Op, Reduction, Value};
+use crate::ir::{Axes, Graph, Op, Reduction, Value};
 use crate::lang::syntax::ast::{File, Function, Span, Step};
 use crate::lang::syntax::{self, Report};
 
@@ -14,9 +14,10 @@ const MAX_STEPS: usize = 200_000;
 const MAX_CALL_DEPTH: usize = 64;
 const CONSTANTS: [&str; 3] = ["pi", "inf", "cols"];
 
-const NO_RANDOM_NUMBERS: &str = "an epilogue draws no random numbers; pass them as an input, such as `noise[row, col]`";
-const NEEDS_THE_ROW: &str =
-    "it needs a whole row: give the row's `sum` or `amax` as an output, and pass that to a second epilogue";
+/// The one function that is no operation on its arguments.
+const UNIFORM: &str = "uniform";
+const DRAWS: &str = "`uniform()` draws a number in [0, 1)";
+const NORMAL: &str = "for a normal one, write `sqrt(-2 * log1p(-uniform())) * cos(2 * pi * uniform())`";
 
 /// What to say for other libraries' functions, whose nearest name here would mislead.
 const ALIASES: &[(&str, &str)] = &[
@@ -28,17 +29,14 @@ const ALIASES: &[(&str, &str)] = &[
     ("ln", "write `log`"),
     ("pow", "write `a ** b`"),
     ("square", "write `x ** 2`"),
-    ("mean", "for a mean over a row, write `out m[row] = sum(x / cols)`"),
-    ("rand", NO_RANDOM_NUMBERS),
-    ("randn", NO_RANDOM_NUMBERS),
-    ("random", NO_RANDOM_NUMBERS),
-    ("uniform", NO_RANDOM_NUMBERS),
-    ("dropout", NO_RANDOM_NUMBERS),
-    ("softmax", NEEDS_THE_ROW),
-    ("log_softmax", NEEDS_THE_ROW),
-    ("layer_norm", NEEDS_THE_ROW),
-    ("rms_norm", NEEDS_THE_ROW),
-    ("normalize", NEEDS_THE_ROW),
+    ("mean", "for the mean of a row, write `row_mean(x)`"),
+    ("var", "write `row_mean((x - row_mean(x)) ** 2)`"),
+    ("row_min", "write `-row_max(-x)`"),
+    ("normalize", "write `x * rsqrt(row_sum(x ** 2) + eps)`"),
+    ("rand", DRAWS),
+    ("random", DRAWS),
+    ("randn", NORMAL),
+    ("normal", NORMAL),
 ];
 
 static PRELUDE: LazyLock<File> =
@@ -90,7 +88,7 @@ impl<'a> Functions<'a> {
     /// Expands each function once, so that a mistake in one is found even if nothing calls it.
     pub fn check(&self, report: &mut Report) {
         let mut evaluator = Evaluator::new(self, report);
-        let argument = Some(vec![evaluator.graph.input(0, 0, Axes { along: Along::Row, ..Axes::default() })]);
+        let argument = Some(vec![evaluator.graph.input(0, 0, Axes::ROW)]);
         for function in &self.file.functions {
             evaluator.expand(function, false, vec![argument.clone(); function.parameters.len()], &function.name.span);
         }
@@ -106,17 +104,22 @@ pub struct Evaluator<'a, 'r> {
     pub report: &'r mut Report,
     functions: &'r Functions<'a>,
     calls: Vec<&'a Function>,
+    /// The `uniform()`s so far. One in a function counts at each call.
+    draws: u32,
 }
 
 impl<'a, 'r> Evaluator<'a, 'r> {
     pub fn new(functions: &'r Functions<'a>, report: &'r mut Report) -> Self {
-        Self { graph: Graph::default(), report, functions, calls: Vec::new() }
+        Self { graph: Graph::default(), report, functions, calls: Vec::new(), draws: 0 }
     }
 
     pub fn evaluate(&mut self, steps: &'a [(Step, Span)], scope: &mut Scope<'a>) -> Halves {
         let mut stack: Vec<Halves> = Vec::new();
         for (step, span) in steps {
             self.count_step(span, scope)?;
+            if !scope.in_prelude {
+                self.graph.current_line = self.report.line_of(span);
+            }
             let mut pop = |count: usize| stack.split_off(stack.len() - count);
             let result = match step {
                 Step::Number(number) => Some(vec![self.graph.constant(*number)]),
@@ -182,7 +185,7 @@ impl<'a, 'r> Evaluator<'a, 'r> {
             (Some(Binding::Reduced), _) => self.fail(
                 span,
                 format!("`{name}` is a reduction, which is not known until every element is done"),
-                format!("chain two epilogues, and pass `{name}` to the second as an input"),
+                format!("over a row, use `row_sum` or `row_max`; otherwise pass `{name}` to a second epilogue"),
             ),
             (None, "pi") => Some(vec![self.graph.constant(std::f64::consts::PI)]),
             (None, "inf") => Some(vec![self.graph.constant(f64::INFINITY)]),
@@ -207,7 +210,8 @@ impl<'a, 'r> Evaluator<'a, 'r> {
 
     fn function_names(&self) -> impl Iterator<Item = &'a str> + use<'a> {
         let written = self.functions.file.functions.iter().chain(&PRELUDE.functions);
-        written.map(|function| function.name.text.as_str()).chain(Op::functions().map(|op| -> &str { op.spelling() }))
+        let primitives = Op::functions().map(|op| -> &str { op.spelling() }).chain([UNIFORM]);
+        written.map(|function| function.name.text.as_str()).chain(primitives)
     }
 
     fn call(&mut self, name: &str, arguments: Vec<Halves>, span: &Span, scope: &Scope) -> Halves {
@@ -217,7 +221,8 @@ impl<'a, 'r> Evaluator<'a, 'r> {
             named.min_by_key(|function| function.parameters.len().abs_diff(arguments.len()))
         });
         let primitive = Op::functions().find(|op| op.spelling() == name);
-        let Some(arity) = written.map(|function| function.parameters.len()).or(primitive.map(Op::arity)) else {
+        let arity = written.map(|function| function.parameters.len()).or(primitive.map(Op::arity));
+        let Some(arity) = arity.or((name == UNIFORM).then_some(0)) else {
             // A statement that did not parse may have been meant to define it.
             if let Some(Binding::Value(None)) = scope.bindings.get(name) {
                 return None;
@@ -227,15 +232,20 @@ impl<'a, 'r> Evaluator<'a, 'r> {
         if arguments.len() != arity {
             let fix = match name {
                 "clamp" if users.is_none() => "for one bound only, pass `-inf` or `inf` as the other",
-                "max" if users.is_none() && arguments.len() == 1 => "the reduction is `amax`",
+                "max" if users.is_none() && arguments.len() == 1 => "the largest of a row is `row_max`",
+                UNIFORM if users.is_none() => "for another range, write `low + (high - low) * uniform()`",
                 _ => "",
             };
             let plural = if arity == 1 { "" } else { "s" };
             return self.fail(span, format!("`{name}` takes {arity} argument{plural}, not {}", arguments.len()), fix);
         }
-        match written {
-            Some(function) => self.expand(function, users.is_none(), arguments, span),
-            None => self.apply(primitive?, &arguments),
+        match (written, primitive) {
+            (Some(function), _) => self.expand(function, users.is_none(), arguments, span),
+            (None, Some(op)) => self.apply(op, &arguments),
+            (None, None) => {
+                self.draws += 1;
+                Some(vec![self.graph.uniform(self.draws - 1)])
+            }
         }
     }
 
@@ -243,8 +253,9 @@ impl<'a, 'r> Evaluator<'a, 'r> {
         if self.functions.broken.contains(name) {
             return None;
         }
-        if name.parse::<Reduction>().is_ok() {
-            let fix = format!("write `out total[row] = {name}(...)`; to use the result, chain two epilogues");
+        if let Ok(reduction) = name.parse::<Reduction>() {
+            let statistic = Op::functions().find(|op| op.statistic() == Some(reduction)).map_or("", Op::spelling);
+            let fix = format!("write `out total[row] = {name}(...)`, or inside an expression `{statistic}(...)`");
             return self.fail(
                 span,
                 format!("`{name}` must be the whole right side of an output, with one argument"),

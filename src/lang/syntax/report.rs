@@ -22,17 +22,25 @@ struct Mistake {
 pub struct Report {
     origin: String,
     text: String,
+    line_starts: Vec<usize>,
     mistakes: Vec<Mistake>,
 }
 
 impl Report {
     /// `origin` is what messages call the text, usually its path.
     pub fn new(text: &str, origin: &str) -> Self {
-        Self { origin: origin.to_owned(), text: plain_lines(text), mistakes: Vec::new() }
+        let text = plain_lines(text);
+        let line_starts = [0].into_iter().chain(text.match_indices('\n').map(|(at, _)| at + 1)).collect();
+        Self { origin: origin.to_owned(), text, line_starts, mistakes: Vec::new() }
     }
 
     pub fn text(&self) -> &str {
         &self.text
+    }
+
+    /// The line on which a span starts, counted from 1.
+    pub fn line_of(&self, span: &Span) -> u32 {
+        self.line_starts.partition_point(|&start| start <= span.start) as u32
     }
 
     /// Whether a fix is still worth a search.

@@ -14,6 +14,9 @@ using {{name}}_quantizer = QuantizedStore<{{format}}, {{halves}}, {{offset}}>;
 // Values that do not vary along both rows and columns. One warp computes them once a tile, during the mainloop.
 constexpr bool HOISTS = {{hoists}};
 struct alignas(8) Hoisted {
+{{#each draws}}
+  uint2 key{{this}}[ceil_div(MAX_ROWS, 32) * 32];
+{{/each}}
 {{#each by_row.kept}}
   float {{name}}[ceil_div(MAX_ROWS, 32) * 32];
 {{/each}}
@@ -56,6 +59,11 @@ DEVICE void hoist(const Arguments& arguments, const Problem& p, const Tile& tile
 {{/each}}
   }
 {{/if}}
+{{#each draws}}
+#pragma unroll 1
+  for (u32 at = lane_id(); at < ceil_div(MAX_ROWS, 32) * 32; at += 32)
+    hoisted.key{{this}}[at] = row_key(arguments.random, {{this}}, tile.row + min(at, tile.rows - 1));
+{{/each}}
 }
 
 struct Epilogue {

@@ -26,6 +26,10 @@ DEVICE float to_e4m3(float x) { return nearest<3>(x, 0x1p-6f, 448.0f); }
 DEVICE float to_e5m2(float x) { return nearest<2>(x, 0x1p-14f, 57344.0f); }
 DEVICE float to_e2m1(float x) { return nearest<1>(x, 1.0f, 6.0f); }
 
+// What a store keeps of a value.
+DEVICE float as_bf16(float x) { return __uint_as_float(pack<bf16>(0.0f, x)); }
+DEVICE float as_f16(float x) { return unpack<f16>(pack<f16>(x, 0.0f), 0); }
+
 // An approximate quotient, refined by one step of Newton's method. Zeros and infinities skip that step.
 DEVICE float divide(float a, float b) {
   const float scale = fabsf(b) < 0x1p-64f ? 0x1p32f : fabsf(b) > 0x1p64f ? 0x1p-32f : 1.0f;
