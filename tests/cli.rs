@@ -26,8 +26,8 @@ fn complaint(line: &str, status: i32) -> String {
 #[test]
 fn check_prints_each_signature() {
     assert_eq!(printed(&["check", "examples/mish.gt"]), "mish(acc[row, col]) -> h[row, col]\n");
-    assert_eq!(printed(&["check", "examples/polynorm.gt"]).lines().count(), 2);
-    assert!(printed(&words("check examples/polynorm.gt --epilogue polynorm")).starts_with("polynorm(x["));
+    assert_eq!(printed(&["check", "tests/python/stored/polynorm-0.1.0.gt"]).lines().count(), 2);
+    assert!(printed(&words("check tests/python/stored/polynorm-0.1.0.gt --epilogue polynorm")).starts_with("polynorm(x["));
 }
 
 #[test]
@@ -196,10 +196,23 @@ fn emit_checks_a_snapshot_without_nvrtc() {
 }
 
 #[test]
+fn emit_and_schedule_show_the_stages() {
+    let stage = |number| printed(&words(&format!("emit examples/sub_ln.gt --stage {number}")));
+    let all = [1, 2, 3].map(|number| format!("// ==== Stage {number} of 3 ====\n\n{}", stage(number)));
+    assert!(printed(&["emit", "examples/sub_ln.gt"]) == all.join("\n"));
+    let listed = "# 2 stages, of which the first has the GEMM and this schedule:
+# polynorm_stage1(acc[row, 2*col]) -> row_sum[row], row_sum2[row], row_sum3[row], product[row, 2*col]
+# polynorm_stage2(acc[row, 2*col], a1, a2, a3, b, eps = 1e-6, row_sum[row], row_sum2[row], row_sum3[row]) -> h[row, col]
+";
+    let schedule = printed(&words("schedule examples/polynorm.gt --sizes 5"));
+    assert!(schedule.contains(listed), "{schedule}");
+}
+
+#[test]
 fn run_checks_every_kernel_and_example() {
     let kernels = ["fc1", "fc2", "dact", "dx", "dw1", "dw2"].map(|kernel| format!("swiglu --kernel {kernel}"));
     let others =
-        ["examples/snake.gt --dtype f16", "examples/statistics.gt", "examples/polynorm.gt --epilogue polynorm"];
+        ["examples/snake.gt --dtype f16", "examples/statistics.gt", "examples/polynorm.gt", "examples/dropout.gt", "examples/sub_ln.gt --kernel dact"];
     for options in kernels.iter().map(String::as_str).chain(others) {
         let stdout = printed(&words(&format!("run {options} {SMALL}")));
         assert!(stdout.contains(" ran on the ") && stdout.contains(" TFLOP/s\n"), "{stdout}");
@@ -255,8 +268,10 @@ fn bad_input_is_named() {
         "check missing.gt",
         "check swiglue",
         "check examples",
-        "emit examples/polynorm.gt",
-        "emit examples/polynorm.gt --epilogue polynom",
+        "emit tests/python/stored/polynorm-0.1.0.gt",
+        "emit tests/python/stored/polynorm-0.1.0.gt --epilogue polynom",
+        "emit examples/polynorm.gt --stage 3",
+        "compile examples/polynorm.gt -o unwritten.cubin",
         "grad examples/dsrelu.gt",
         "emit swiglu --dtype f32",
         "emit swiglu --without bais",

@@ -116,6 +116,21 @@ fn snapshots() -> Vec<(String, String)> {
 }
 
 #[test]
+fn row_statistics_and_random_numbers_are_fast() {
+    let mut kernels = Vec::new();
+    for name in ["polynorm", "dropout"] {
+        let expert = Epilogue::load_all(support::example(name)).unwrap()[0].expert().unwrap();
+        for epilogue in [expert.keeping_product(), expert.fused_backward().unwrap().epilogue] {
+            let mut call = support::outline(&epilogue, 2, 8, 8);
+            call.options.schedule = Some(epilogue.parse_schedule("backend hopper").unwrap().into());
+            kernels.extend(Plan::stages(&call).unwrap().iter().map(|plan| (epilogue.name().to_owned(), plan.emit())));
+        }
+    }
+    assert_eq!(kernels.len(), 7);
+    assert_fast(&kernels);
+}
+
+#[test]
 fn the_cuda_is_as_recorded() {
     for (name, cuda) in snapshots() {
         support::snapshot("cuda", &name, &cuda);

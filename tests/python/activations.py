@@ -10,11 +10,12 @@ from torch.nn import functional as F
 import grouptile as gt
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+TWO_EPILOGUES = Path(__file__).parent / "stored" / "polynorm-0.1.0.gt"
 POSITIVE = (0.5, 2)
 
 
-def example(name, file=None):
-    return gt.Epilogue.load(EXAMPLES / f"{file or name}.gt", name=name)
+def example(name):
+    return gt.Epilogue.load(EXAMPLES / f"{name}.gt")
 
 
 def plain(function):
@@ -100,9 +101,12 @@ ACTIVATIONS = {
     "jumprelu": Formula(example("jumprelu"), jumprelu, {"theta": (0.5, 1), "width": (1, 1)}),
     "scaled_residual": Formula(example("scaled_residual"), scaled_residual),
     "statistics": Formula(example("statistics"), statistics),
-    "polynorm_moments": Formula(example("polynorm_moments", "polynorm"), polynorm_moments),
-    "polynorm": Formula(
-        example("polynorm"), polynorm, dict.fromkeys(["m1", "m2", "m3", "a1", "a2", "a3", "eps"], POSITIVE), degree=3
+    "polynorm_moments": Formula(gt.Epilogue.load(TWO_EPILOGUES, "polynorm_moments"), polynorm_moments),
+    "polynorm_of_moments": Formula(
+        gt.Epilogue.load(TWO_EPILOGUES, "polynorm"),
+        polynorm,
+        dict.fromkeys(["m1", "m2", "m3", "a1", "a2", "a3", "eps"], POSITIVE),
+        degree=3,
     ),
 }
 SWIGLU, SRELU, STATISTICS = ACTIVATIONS["swiglu"], ACTIVATIONS["srelu"], ACTIVATIONS["statistics"]

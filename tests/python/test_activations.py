@@ -8,6 +8,7 @@ import torch
 from activations import ACTIVATIONS, EXAMPLES, SRELU, SWIGLU, example
 from oracle import DTYPES, ROUNDINGS, Formula, Near, assert_all_near, assert_near, unit, wide
 from problems import Apply, Linear
+from whole_rows import BY_ROW
 
 import grouptile as gt
 
@@ -29,7 +30,7 @@ def halves(name):
 
 
 def test_every_example_has_a_formula():
-    assert {path.stem for path in EXAMPLES.glob("*.gt")} - set(ACTIVATIONS) == {"dsrelu", "swiglu_fp8"}
+    assert {path.stem for path in EXAMPLES.glob("*.gt")} - {*ACTIVATIONS, *BY_ROW} == {"dsrelu", "swiglu_fp8"}
 
 
 @each_activation
@@ -78,13 +79,13 @@ def test_the_handwritten_backward_of_srelu(device):
     assert_all_near({"acc.grad": dc, "prob.grad": dprob, "bias.grad": dbias}, forward.expected())
 
 
-def test_polynorm_chains_two_epilogues(device):
-    problem = Apply(ACTIVATIONS["polynorm"], device, cols=64, tail=0, dtype=torch.float32)
+def test_two_epilogues_can_be_chained(device):
+    problem = Apply(ACTIVATIONS["polynorm_of_moments"], device, cols=64, tail=0, dtype=torch.float32)
     names, dh = ["acc", "a1", "a2", "a3", "b"], problem.seeds["h"]
 
     def chained(acc, **weights):
-        x, m1, m2, m3 = gt.apply(example("polynorm_moments", "polynorm"), acc, problem.offs)
-        return gt.apply(example("polynorm")(m1=m1, m2=m2, m3=m3, **weights), x, problem.offs)
+        x, m1, m2, m3 = gt.apply(ACTIVATIONS["polynorm_moments"].epilogue, acc, problem.offs)
+        return gt.apply(problem.formula.epilogue(m1=m1, m2=m2, m3=m3, **weights), x, problem.offs)
 
     def direct(acc, a1, a2, a3, b):
         normed = [acc**i / (acc.pow(2 * i).mean(1, keepdim=True) + 1e-6).sqrt() for i in (1, 2, 3)]

@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 import torch
-from activations import ACTIVATIONS, EXAMPLES, SWIGLU, example
+from activations import ACTIVATIONS, SWIGLU, TWO_EPILOGUES, example
 from oracle import as_tuple, assert_all_near, assert_same_bits
 from problems import Apply, Linear, Mlp
 
@@ -19,9 +19,9 @@ def test_names():
 
 
 def test_a_name_picks_one_epilogue_of_several():
-    text = (EXAMPLES / "polynorm.gt").read_text()
+    text = TWO_EPILOGUES.read_text()
     assert gt.Epilogue(text, name="polynorm_moments").outputs == ("x", "m1", "m2", "m3")
-    assert gt.Epilogue.load(str(EXAMPLES / "polynorm.gt"), name="polynorm").outputs == ("h",)
+    assert gt.Epilogue.load(str(TWO_EPILOGUES), name="polynorm").outputs == ("h",)
 
 
 def test_the_backward_takes_a_gradient_for_each_output_that_has_one():
@@ -50,13 +50,13 @@ def test_the_printed_backward_parses_and_runs(name):
 @pytest.mark.parametrize("clone", [lambda it: pickle.loads(pickle.dumps(it)), copy.deepcopy], ids=["pickle", "copy"])
 @pytest.mark.parametrize(
     "epilogue",
-    [gt.swiglu, example("swiglu"), example("polynorm"), gt.srelu.grad()],
+    [gt.swiglu, example("swiglu"), gt.Epilogue.load(TWO_EPILOGUES, "polynorm"), gt.srelu.grad()],
     ids=["built_in", "with_schedule", "one_of_several", "derived"],
 )
 def test_an_epilogue_pickles(epilogue, clone):
     twin = clone(epilogue)
     assert str(twin) == str(epilogue)
-    formulas = [dataclasses.replace(ACTIVATIONS["polynorm"], epilogue=each) for each in (twin, epilogue)]
+    formulas = [dataclasses.replace(ACTIVATIONS["polynorm_of_moments"], epilogue=each) for each in (twin, epilogue)]
     assert_same_bits(*(Apply(formula, "cpu", [5, 9], cols=8).run(wanted=()) for formula in formulas))
 
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from activations import EXAMPLES, PLAIN, SWIGLU, example
+from activations import PLAIN, SWIGLU, TWO_EPILOGUES, example
 from problems import Linear, Mlp
 
 import grouptile as gt
@@ -151,7 +151,7 @@ def test_a_missing_file(tmp_path):
 @pytest.mark.parametrize("name", [None, "polynrom"])
 def test_a_file_with_several_epilogues_needs_the_name_of_one(name):
     with refused(ValueError, "polynorm"):
-        gt.Epilogue.load(EXAMPLES / "polynorm.gt", name=name)
+        gt.Epilogue.load(TWO_EPILOGUES, name=name)
 
 
 def test_an_unknown_input():
