@@ -11,6 +11,7 @@ from ._quantized import Quantized
 from ._runtime.record import Launched, record, synchronize
 from ._runtime.tune import Trial, Tuned, tune
 from ._runtime.weight_cache import cache_weights, clear_weight_cache
+from ._trace.explicit import trace
 
 __version__ = _native.VERSION
 
@@ -56,5 +57,6 @@ __all__ = [
     "srelu",
     "swiglu",
     "synchronize",
+    "trace",
     "tune",
 ]

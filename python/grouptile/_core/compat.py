@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from traceback import StackSummary
+from types import CodeType
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._guards import TracingContext
 from torch.autograd import forward_ad
+from torch.utils import _python_dispatch
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 is_deterministic: Callable[[], bool] = torch._C._get_deterministic_algorithms
 has_storage: Callable[[Tensor], bool] = torch._C._has_storage
 is_func_wrapped: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
+is_alias: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
+without_dispatch_modes: Callable[[], Any] = _python_dispatch._disable_current_modes
 # The number of the backward pass that this thread is running, or -1.
 backward_pass: Callable[[], int] = torch._C._current_graph_task_id
 # A device's current `cudaStream_t`. A build without CUDA has none.
@@ -49,3 +57,33 @@ def example_size(size: Any) -> int:
         return size
     node = size.node
     return int(node.expr.subs(dict.fromkeys(node.expr.free_symbols, 1)) if node.hint is None else node.hint)
+
+
+def constant_to_dynamo(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def dynamo_stack() -> StackSummary:
+    """The frames that Dynamo is tracing, if it is."""
+    return TracingContext.extract_stack()
+
+
+def dynamo_inlined() -> list[CodeType]:
+    """The code of each call that Dynamo has traced so far in this graph."""
+    return TracingContext.get_traced_code() or []
+
+
+def decomposition(name: str, overload: str) -> Callable[..., Any]:
+    """An ATen operator in terms of simpler ones."""
+    from torch._decomp import decomposition_table
+
+    return decomposition_table[getattr(getattr(torch.ops.aten, name), overload)]
+
+
+def unknown_floats() -> Callable[[], torch.SymFloat]:
+    """Makes symbolic numbers. To branch on one is an error."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return ShapeEnv().create_unbacked_symfloat  # type: ignore[no-any-return]

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from .._core.tensors import require_memory, require_number, require_tensor, tensors_of
-from .._epilogue import Bound, Epilogue, bound
+from .._epilogue import Bound
 from .._quantized import Quantized
 from .._runtime.layer import Arguments, Layer, Options, layer_for
+from .._trace.calls import Act, resolve
 
 
 class Epilogues(NamedTuple):
@@ -58,11 +59,9 @@ def _flattened(name: str, value: Tensor, axes: Sequence[str], rows: Sequence[int
     return value.reshape(math.prod(rows), *value.shape[len(rows) :])
 
 
-def checked_epilogues(
-    act: Epilogue | Bound, post: Epilogue | Bound | None, seed: object, first: Tensor | Quantized
-) -> Epilogues:
+def checked_epilogues(act: Act, post: Act | None, seed: object, first: Tensor | Quantized, pairs: str) -> Epilogues:
     """`first` is the call's first operand. PyTorch's generator advances only if a seed is needed and not given."""
-    act, post = bound(act), None if post is None else bound(post)
+    act, post = resolve(act, first, pairs), None if post is None else resolve(post, first, pairs, "post")
     if seed is not None and (isinstance(seed, bool) or not isinstance(seed, (int, torch.SymInt, Tensor))):
         raise TypeError(f"`seed` is a {type(seed).__name__}; expected an int, or an int64 tensor of one element")
     if not (act.epilogue._is_random or (post is not None and post.epilogue._is_random)):

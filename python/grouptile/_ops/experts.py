@@ -10,8 +10,8 @@ from torch import Tensor
 
 from .._autograd.function import forward
 from .._core.tensors import require_memory, require_tensor
-from .._epilogue import Bound, Epilogue
 from .._runtime.layer import Options, checked_options
+from .._trace.calls import Act
 from . import operators
 from .arguments import Weight, autocast, main_grad_owners, offsets_beside, optional, weight
 from .epilogues import Epilogues, checked_epilogues
@@ -22,12 +22,12 @@ def expert_mlp(
     w1: Weight,
     w2: Weight,
     offs: Tensor,
-    act: Epilogue | Bound,
+    act: Act,
     *,
     prob: Tensor | None = None,
     bias1: Tensor | None = None,
     bias2: Tensor | None = None,
-    post: Epilogue | Bound | None = None,
+    post: Act | None = None,
     seed: int | Tensor | None = None,
     pairs: str = "halves",
     deterministic: bool | None = None,
@@ -42,7 +42,7 @@ def expert_mlp(
     `main_grad`, see `grouped_linear`.
     """
     x, w1, w2 = require_tensor("x", x), weight("w1", w1), weight("w2", w2)
-    epilogues = checked_epilogues(act, post, seed, x)
+    epilogues = checked_epilogues(act, post, seed, x, pairs)
     others, options = (offs, prob, bias1, bias2), checked_options(pairs, deterministic, schedule, precision)
     if not torch.compiler.is_compiling():
         outputs = _mlp(x, w1, w2, *others, epilogues, options, main_grad)
@@ -78,11 +78,11 @@ def moe(
     w2: Weight,
     topk_ids: Tensor,
     topk_weights: Tensor,
-    act: Epilogue | Bound,
+    act: Act,
     *,
     bias1: Tensor | None = None,
     bias2: Tensor | None = None,
-    post: Epilogue | Bound | None = None,
+    post: Act | None = None,
     seed: int | Tensor | None = None,
     pairs: str = "halves",
     deterministic: bool | None = None,
@@ -98,7 +98,7 @@ def moe(
     """
     tokens, w1, w2 = require_tensor("tokens", tokens), weight("w1", w1), weight("w2", w2)
     others = require_tensor("topk_ids", topk_ids), require_tensor("topk_weights", topk_weights), bias1, bias2
-    epilogues = checked_epilogues(act, post, seed, tokens)
+    epilogues = checked_epilogues(act, post, seed, tokens, pairs)
     options = checked_options(pairs, deterministic, schedule, precision)
     if not torch.compiler.is_compiling():
         outputs = _moe(tokens, w1, w2, *others, epilogues, options, main_grad)

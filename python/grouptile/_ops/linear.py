@@ -11,9 +11,10 @@ from torch import Tensor
 
 from .._autograd.function import forward
 from .._core.tensors import require_memory, require_tensor
-from .._epilogue import LINEAR, Bound, Epilogue
+from .._epilogue import LINEAR
 from .._quantized import Quantized
 from .._runtime.layer import Options, checked_options
+from .._trace.calls import Act
 from . import operators
 from .arguments import Weight, autocast, main_grad_owners, offsets_beside, operand, optional, weight
 from .epilogues import Epilogues, checked_epilogues
@@ -35,7 +36,7 @@ def grouped_linear(
     x: Tensor | Quantized,
     w: Weight,
     offs: Tensor,
-    act: Epilogue | Bound | None = None,
+    act: Act | None = None,
     *,
     seed: int | Tensor | None = None,
     pairs: str = "halves",
@@ -55,7 +56,7 @@ def grouped_linear(
     or nvfp4, quantises the operands that are not yet, in the backward pass too.
     """
     x, checked = operand("x", x), weight("w", w)
-    epilogues = checked_epilogues(LINEAR if act is None else act, None, seed, x)
+    epilogues = checked_epilogues(LINEAR if act is None else act, None, seed, x, pairs)
     options = checked_options(pairs, deterministic, schedule, precision)
     if not torch.compiler.is_compiling():
         outputs = _linear(x, checked, offs, epilogues, options, main_grad)
@@ -76,7 +77,7 @@ def _linear(
 
 
 def apply(
-    act: Epilogue | Bound,
+    act: Act,
     c: Tensor,
     offs: Tensor | None = None,
     *,
@@ -90,7 +91,7 @@ def apply(
     Inputs and outputs that vary by `row` have the leading dimensions of `c`, but a quantised output is a matrix.
     """
     c, options = require_tensor("c", c), checked_options(pairs, deterministic, schedule, None)
-    epilogues = checked_epilogues(act, None, seed, c)
+    epilogues = checked_epilogues(act, None, seed, c, pairs)
     if not torch.compiler.is_compiling():
         outputs = _apply(c, offs, epilogues, options)
     elif operators.has_quantized(epilogues.act.epilogue._formats):

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from .._core.tensors import require_tensor
-from .._epilogue import Bound, Epilogue
 from .._quantized import Quantized
 from .._runtime.launch import launch
 from .._runtime.layer import Arguments, Request, Wanted, checked_options, layer_for
+from .._trace.calls import Act
 from .arguments import Weight, operand, optional, weight
 from .epilogues import checked_epilogues
 
@@ -27,7 +27,7 @@ class Step:
     def __init__(
         self,
         offs: Tensor,
-        act: Epilogue | Bound,
+        act: Act,
         *,
         prob: Tensor | None = None,
         bias1: Tensor | None = None,
@@ -42,7 +42,7 @@ class Step:
             require_tensor("offs", offs),
             checked_options(pairs, deterministic, schedule, precision),
         )
-        epilogues = checked_epilogues(act, None, seed, offs)
+        epilogues = checked_epilogues(act, None, seed, offs, pairs)
         self._epilogue = epilogues.act.epilogue
         self._inputs = optional(prob=prob, bias1=bias1, bias2=bias2) | epilogues.arguments()
         layer_for("fc1", self._epilogue, self._options)  # refuses wrong options

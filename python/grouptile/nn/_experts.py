@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from .._epilogue import Bound, Epilogue, Value, bound
+from .._epilogue import Epilogue, Value
 from .._ops.experts import expert_mlp, moe
 from .._runtime.layer import checked_options, layer_for
+from .._trace.calls import Act, require_layout
+from ._function import adopted, outline, reset_module
 from ._learnable import LearnableInputs, learnable_dtype
 
 _SWIGLU = Epilogue.built_in("swiglu")
@@ -32,7 +35,8 @@ class Experts(torch.nn.Module):
 
     `learnable` maps inputs of `act` to their initial values. Each becomes a parameter in `act_inputs`, with one
     dimension for each of its axes, in float32 unless the weights are float64. Numbers that are bound in `act` stay
-    fixed. The other options are those of `moe`.
+    fixed. A function or a module is kept as `act_fn`, and `learnable` names its keyword-only parameters. The other
+    options are those of `moe`.
     """
 
     bias1: Parameter | None
@@ -43,7 +47,7 @@ class Experts(torch.nn.Module):
         groups: int,
         hidden: int,
         ffn: int,
-        act: Epilogue | Bound = _SWIGLU,
+        act: Act = _SWIGLU,
         *,
         bias: bool = False,
         learnable: Mapping[str, Value] | None = None,
@@ -61,7 +65,8 @@ class Experts(torch.nn.Module):
                 raise TypeError(f"`{name}` is a {type(size).__name__}; expected an int")
             if size < 1:
                 raise ValueError(f"`{name}` is {size}; expected at least 1")
-        self.act, self._constants = bound(act)
+        self.act, self._constants = outline(act, learnable or ())
+        require_layout(self.act, pairs)
         layer_for("moe", self.act, checked_options(pairs, deterministic, schedule, precision))  # refuses wrong options
         for name, value in self._constants.items():
             if not isinstance(value, numbers.Real):
@@ -86,6 +91,7 @@ class Experts(torch.nn.Module):
         for name, value in (learnable or {}).items():
             self.act_inputs.add_input(name, self._shape_of(name, value, extents), value, self.w1)
         self.reset_parameters()
+        self.act_fn, self.act_module = adopted(act, device)  # only now, so that a module keeps its values
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -121,10 +127,12 @@ class Experts(torch.nn.Module):
             if bias is not None:
                 bias.uniform_(-limit, limit)
         self.act_inputs.reset_parameters()
+        reset_module(self, "act_fn", "act_module")
 
     def _arguments(self) -> dict[str, Any]:
+        inputs, function = self.act_inputs() if len(self.act_inputs) else {}, getattr(self, "act_fn", None)
         return {
-            "act": self.act(**self._constants, **(self.act_inputs() if len(self.act_inputs) else {})),
+            "act": self.act(**self._constants, **inputs) if function is None else partial(function, **inputs),
             "bias1": self.bias1,
             "bias2": self.bias2,
             "pairs": self.pairs,

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .. import Bound, Epilogue
 from .._epilogue import bound
+from .._trace.calls import require_layout
 from ..nn._learnable import LearnableInputs, learnable_dtype
 from ._layers import device_of, sizes_of
 
@@ -63,6 +64,10 @@ class Activation(LearnableInputs):
             if not any(getattr(each, "_is_hf_initialized", False) for each in (self, parameter)):
                 self._reset(name)
 
+    def current(self) -> Bound:
+        """What the model's config is to record."""
+        return self._act
+
     def extra_repr(self) -> str:
         return self._act.epilogue.name
 
@@ -77,9 +82,11 @@ def install(activation: Activation, layer: Any) -> None:
     layer._apply_gate = activation.forward  # or another implementation would run gpt-oss's old gate unnoticed
 
 
-def activation_for(layer: Any, act: Epilogue | Bound, learnable: Mapping[str, Any]) -> Activation:
+def activation_for(
+    layer: Any, act: Epilogue | Bound, learnable: Mapping[str, Any], make: Callable[[Bound], Activation] = Activation
+) -> Activation:
     """`act` with parameters of the sizes that `layer` gives its axes."""
-    act = bound(act)
+    act = act(**dict.fromkeys(learnable)) if isinstance(act, Epilogue) else bound(act)
     epilogue, axes = act.epilogue, act.epilogue._input_axes
     if len(epilogue.outputs) > 1:
         raise ValueError(f"`{epilogue.name}` has several outputs, and transformers has a place for one")
@@ -87,6 +94,7 @@ def activation_for(layer: Any, act: Epilogue | Bound, learnable: Mapping[str, An
     if axes[product][-1] != needed:
         kind = "gated" if layer.has_gate else "not gated"
         raise ValueError(f"`{type(layer).__name__}` is {kind}, so `{epilogue.name}` needs `{product}[row, {needed}]`")
+    require_layout(epilogue, "halves" if layer.is_concatenated else "interleave:1")
     epilogue(**learnable)  # refuses a name that is no input
     for name, value in (*act.inputs.items(), *learnable.items()):
         if isinstance(value, Tensor) and value.is_meta:
@@ -98,7 +106,7 @@ def activation_for(layer: Any, act: Epilogue | Bound, learnable: Mapping[str, An
     groups, _, ffn = sizes_of(layer)
     extents = {"group": groups, "col": ffn, "2*col": 2 * ffn}
     like = torch.empty(0, dtype=layer.down_proj.dtype, device=device_of(layer))
-    activation = Activation(act).train(layer.training)
+    activation = make(act).train(layer.training)
     for name, value in learnable.items():
         if name in act.inputs:
             raise ValueError(f"`{name}` is learnable and also bound in `act`; keep one")

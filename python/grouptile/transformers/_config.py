@@ -93,7 +93,7 @@ def recorded(model: Any) -> Iterator[None]:
 def _describe(layer: Any) -> Record:
     described: Record = {}
     if has_epilogue(layer):
-        epilogue, inputs = layer.act_fn._act
+        epilogue, inputs = layer.act_fn.current()
         described = {"epilogue": str(epilogue), "inputs": _encode(inputs), "learnable": _encode(layer.act_fn._initial)}
     precision = getattr(layer, "_grouptile_precision", None)
     if precision is not None and layer.config._experts_implementation == "grouptile":

@@ -8,16 +8,20 @@ from typing import Any
 
 from torch import nn
 
-from .. import Bound, Epilogue
+from .. import Epilogue
+from .._trace.calls import Act, is_function
 from . import _config
 from ._activation import Value, activation_for, install
 from ._layers import experts_of
+from ._traced import traced_activation_for
 
 
 def set_activation(
-    model: Any, act: Epilogue | Bound | str | os.PathLike[str], *, learnable: Mapping[str, Value] | None = None
+    model: Any, act: Act | str | os.PathLike[str], *, learnable: Mapping[str, Value] | None = None
 ) -> list[nn.Parameter]:
-    """Gives all of a model's routed experts the activation `act`, an epilogue or a `.gt` file, and selects grouptile.
+    """Gives all of a model's routed experts the activation `act`, and selects grouptile.
+
+    `act` is an epilogue, a `.gt` file, a function or a module.
 
     `learnable` gives inputs of `act` their first values. Each becomes a parameter of every experts module, named
     `act_fn.NAME` and shaped by its axes. They are returned. The config records the change, so `from_pretrained`
@@ -25,7 +29,8 @@ def set_activation(
     """
     act = Epilogue.load(act) if isinstance(act, (str, os.PathLike)) else act
     layers = _layers(model)
-    activations = [activation_for(layer, act, learnable or {}) for layer in layers]
+    make: Any = traced_activation_for if is_function(act) else activation_for
+    activations = [make(layer, act, learnable or {}) for layer in layers]
     model.set_experts_implementation("grouptile")
     for layer, activation in zip(layers, activations):
         install(activation, layer)
