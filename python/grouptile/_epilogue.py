@@ -110,12 +110,12 @@ class Bound(NamedTuple):
 LINEAR = Epilogue._of(_native.Epilogue.linear())
 
 
-def bound(act: Epilogue | Bound) -> Bound:
+def bound(act: object, name: str = "act") -> Bound:
     if isinstance(act, Bound):
         return act
     if isinstance(act, Epilogue):
         return act._unbound
-    raise TypeError(f"`act` is a {type(act).__name__}; expected an Epilogue, bound or not")
+    raise TypeError(f"`{name}` is a {type(act).__name__}; expected an Epilogue, a function or a module")
 
 
 @lru_cache(maxsize=1024)

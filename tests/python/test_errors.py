@@ -171,7 +171,7 @@ def test_several_numbers_for_an_input_without_axes():
 
 def test_an_activation_that_is_not_an_epilogue():
     with refused(TypeError, "act"):
-        gt.apply(torch.relu, torch.ones(2, 8))
+        gt.apply("relu", torch.ones(2, 8))
 
 
 def test_prob_given_twice():

@@ -8,13 +8,13 @@ import pickle
 
 import pytest
 import torch
-from layers import FFN, GROUPS, assert_identical, assert_near, batch, dtype_on, experts, step, with_gradients
 from torch import nn
 from torch.nn import functional as F
 from traced import COLS, body, check, check_both_ways, on, product
 from transformers.activations import ACT2FN
 
 import grouptile as gt
+from layers import FFN, GROUPS, assert_identical, assert_near, batch, dtype_on, experts, step, with_gradients
 
 
 def swiglu(gate, up):
@@ -111,13 +111,14 @@ FUNCTIONS = {
     "casts": lambda x: x.double().to(x.dtype).to(x.device).contiguous() * x.long() + x.bool() * x.type_as(x),
     "constants": lambda x: x * torch.full_like(x, 3) + torch.ones_like(x) - x.new_zeros(()) + torch.tensor(0.5),
     "fused": lambda x: x.addcmul(x, x, value=2).addcdiv(x, x + 8).lerp(x, 0.25),
-    "views": lambda x: x[..., None].squeeze(-1)[:, :].view(x.shape).reshape(-1, x.size(-1)).expand_as(x),
+    "views": lambda x: x[..., None].squeeze(-1)[:, : x.shape[1]].view(x.shape).reshape(-1, x.size(-1)).expand_as(x),
     "columns": lambda x: x * x.shape[-1] + (x.size(1) - 8) ** -0.5,
     "straight through": lambda x: x * (x + (x.round() - x).detach()) + x.data * x,
     "no_grad": without_gradient,
     "in place under no_grad": clamped_behind_autograd,
     "in place": updated,
     "built in": torch.tanh,
+    "operator": lambda x: torch.ops.aten.mul.Tensor(torch.ops.aten.silu(x), x),
     "partial": functools.partial(F.leaky_relu, negative_slope=0.125),
 }
 
@@ -226,7 +227,7 @@ class Shifted(nn.Module):
         return F.glu(x + self.before) * self.after
 
 
-@pytest.mark.parametrize("function", [chunked, sliced, nn.GLU(), Shifted()])
+@pytest.mark.parametrize("function", [chunked, sliced, nn.GLU(), Shifted(), lambda x: swiglu(*x.tensor_split(2, 1))])
 def test_a_function_may_split_its_argument_in_halves(function, device):
     check_both_ways(on(device, function) if isinstance(function, nn.Module) else function, device)
 
@@ -285,6 +286,11 @@ def changed_through_a_view(x):
     return x + 1
 
 
+@torch.overrides.wrap_torch_function(lambda x: (x,))
+def opaque(x):
+    return x
+
+
 MATRIX = torch.ones(COLS, COLS)
 REFUSED = [
     (lambda x: x @ x.T, "T", "has no `aten.permute"),
@@ -308,6 +314,8 @@ REFUSED = [
     (lambda x: F.glu(x.softmax(-1)), "softmax", "gate or up, and not both"),
     (lambda x: F.glu(F.dropout(x)), "dropout", "one number for each element"),
     (lambda x: x * torch.randn_like(x), "randn_like", "has no `aten.randn_like"),
+    (lambda x: x.view(torch.int32).float(), "view", "has no `aten.view.dtype"),
+    (lambda x: opaque(x) + 1, "opaque", "not one of PyTorch's own functions"),
     (lambda x: torch.exp(x, out=x), "exp", "has no `aten.exp.out"),
     (lambda x: Reversed.apply(x) * 2, "autograd.Function", "its backward cannot be traced"),
     (lambda x: x * isinstance(x, torch.Tensor), "isinstance", "whether a value is a tensor"),

@@ -9,7 +9,6 @@ import types
 import numpy as np
 import pytest
 import torch
-from layers import FFN, GROUPS, HIDDEN, assert_identical, assert_near, batch, experts, step, with_gradients
 from test_trace import Mixture, Reversed, chunked, swiglu, without_gradient
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -19,6 +18,7 @@ from traced import COLS, check, on, product
 
 import grouptile as gt
 from grouptile._trace.calls import resolve
+from layers import FFN, GROUPS, HIDDEN, assert_identical, assert_near, batch, experts, step, with_gradients
 
 SCALE = 1.0
 
@@ -41,13 +41,17 @@ def by_cell():
 
 
 def by_default():
-    def function(x, shift=0.0, *, scale=1.0):
-        return x * scale + shift
+    def function(x, shift=0.0):
+        return x + shift
 
-    def change(value):
-        function.__defaults__, function.__kwdefaults__ = (value,), {"scale": value}
+    return function, lambda value: setattr(function, "__defaults__", (value,))
 
-    return function, change
+
+def by_keyword_default():
+    def function(x, *, scale=1.0):
+        return x * scale
+
+    return function, lambda value: function.__kwdefaults__.update(scale=value)
 
 
 def by_partial():
@@ -80,7 +84,10 @@ def by_fixed_number():
     return module, lambda value: setattr(module, "max_val", value)
 
 
-CHANGES = [by_global, by_cell, by_default, by_partial, by_nested_module, by_config, by_item, by_branch, by_fixed_number]
+NUMBERS = [by_global, by_cell, by_keyword_default, by_partial, by_nested_module]
+# Dynamo has no number for these, or in the case of a positional default, misses its change in any function.
+EAGER_NUMBERS = [by_default, by_config, by_item]
+OTHERS = [by_branch, by_fixed_number]
 VALUES = (1.5, 2.5, 3.25, 1.5, 0.75)
 
 
@@ -94,7 +101,7 @@ def epilogue_of(function):
     return resolve(function, torch.ones(()), "halves").epilogue
 
 
-@pytest.mark.parametrize("make", CHANGES)
+@pytest.mark.parametrize("make", NUMBERS + EAGER_NUMBERS + OTHERS)
 def test_a_change_is_never_missed(make, device):
     function, change = make()
     for value in VALUES:
@@ -102,7 +109,7 @@ def test_a_change_is_never_missed(make, device):
         check(function, device)
 
 
-@pytest.mark.parametrize("make", [make for make in CHANGES if make not in (by_item, by_config)])
+@pytest.mark.parametrize("make", NUMBERS + OTHERS)
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_nor_in_a_compiled_graph(make, dynamic, compiler):
     (function, change), c = make(), product("cpu")
@@ -112,7 +119,7 @@ def test_nor_in_a_compiled_graph(make, dynamic, compiler):
         assert_near(with_gradients(compiled(c), [c]), with_gradients(function(c), [c]))
 
 
-@pytest.mark.parametrize("make", [by_global, by_cell, by_default, by_partial, by_nested_module, by_config, by_item])
+@pytest.mark.parametrize("make", NUMBERS + EAGER_NUMBERS)
 def test_a_changing_number_becomes_an_input(make):
     (function, change), seen = make(), set()
     for value in range(20):
@@ -205,6 +212,11 @@ def test_every_call_takes_a_function(device):
         assert_identical(with_gradients(call(swiglu), leaves), with_gradients(call(gt.swiglu), leaves))
         with pytest.raises(TypeError, match="`act` is a str; expected an Epilogue, a function or a module"):
             call("silu")
+
+
+def test_a_step_takes_a_function(device):
+    layer, tokens, offs = experts(device), batch(device)[0].detach(), gt.offsets([10, 0, 20, 7], device)
+    assert_identical(gt.Step(offs, swiglu).fc1(tokens, layer.w1), gt.Step(offs, gt.swiglu).fc1(tokens, layer.w1))
 
 
 def plain(layer, function):

@@ -3,10 +3,10 @@
 import copy
 
 import torch
-from layers import assert_near, dtype_on, with_gradients
 from torch import nn
 
 import grouptile as gt
+from layers import assert_near, dtype_on, with_gradients
 
 COLS = 24
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from traceback import StackSummary
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -73,6 +73,39 @@ def dynamo_stack() -> StackSummary:
 def dynamo_inlined() -> list[CodeType]:
     """The code of each call that Dynamo has traced so far in this graph."""
     return TracingContext.get_traced_code() or []
+
+
+def dynamo_overridable() -> set[Callable[..., Any]]:
+    """The functions for which Dynamo honours `__torch_function__`."""
+    from torch._dynamo.variables.torch import get_overridable_functions
+
+    return get_overridable_functions()
+
+
+def required_positional(function: FunctionType) -> tuple[str, ...]:
+    """The positional parameters without a default. In 2.8, Dynamo hides those of a function that it has itself made."""
+    if torch.compiler.is_dynamo_compiling():
+        from torch._dynamo.comptime import comptime
+
+        comptime(_read_parameters)
+        if (names := _take_parameters()) is not None:
+            return names
+    return function.__code__.co_varnames[: function.__code__.co_argcount - len(function.__defaults__ or ())]
+
+
+_parameters: list[tuple[str, ...]] = []  # `comptime` can read a variable but return nothing; Dynamo holds a lock
+
+
+def _read_parameters(context: Any) -> None:
+    made = context.get_local("function")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    if type(made).__name__ == "NestedUserFunctionVariable":
+        code, defaults = made.get_code(), () if made.defaults is None else made.defaults.items
+        _parameters.append(code.co_varnames[: code.co_argcount - len(defaults)])
+
+
+@constant_to_dynamo
+def _take_parameters() -> tuple[str, ...] | None:
+    return _parameters.pop() if _parameters else None
 
 
 def decomposition(name: str, overload: str) -> Callable[..., Any]:

@@ -9,18 +9,20 @@ from __future__ import annotations
 import marshal
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from types import CodeType
 from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from .._core import compat
 from .._core.tensors import tensors_of
-from .._epilogue import Bound, Epilogue, Value
-from .frames import TraceError, check_inlined, count_inlined
+from .._epilogue import Bound, Epilogue, Value, bound
+from .compiled import plan_in_graph
+from .frames import TraceError
 from .recording import NUMBER, Recording, Step
 from .replay import Labels, NeedsNumbers, Script, translate
-from .signature import name_of, positional
+from .signature import name_of, owner_of, positional
 from .traced import Traced, paths_of
 
 Act: TypeAlias = Epilogue | Bound | Callable[..., Tensor]
@@ -30,12 +32,10 @@ _POWERS = ("__pow__", "__ipow__", "pow", "pow_", torch.pow)
 
 def resolve(act: Act, x: object, pairs: str, name: str = "act") -> Bound:
     """The argument `name` as a bound epilogue, for a call with the first operand `x` and the layout `pairs`."""
-    if isinstance(act, Epilogue):
-        act = act() if isinstance(act, Traced) else act._unbound
-    elif is_function(act):
+    if is_function(act):
         act = _traced_call(act, x if isinstance(x, Tensor) else tensors_of(x)[0])
-    elif not isinstance(act, Bound):
-        raise TypeError(f"`{name}` is a {type(act).__name__}; expected an Epilogue, a function or a module")
+    else:
+        act = act() if isinstance(act, Traced) and act._members else bound(act, name)
     require_layout(act.epilogue, pairs, name)
     return act
 
@@ -58,10 +58,10 @@ class _Plan(NamedTuple):
 
 
 def _traced_call(function: Callable[..., Any], x: Tensor) -> Bound:
-    arity, dtype = len(positional(function)), torch.float64 if x.dtype == torch.float64 else torch.float32
-    is_compiled = torch.compiler.is_dynamo_compiling()
-    recording = Recording(arity, x.device, dtype, with_lines=is_compiled)
-    epilogue, sources = (_plan_in_graph if is_compiled else _plan)(function, recording)
+    parameters, code = positional(function)
+    dtype, is_compiled = torch.float64 if x.dtype == torch.float64 else torch.float32, is_dynamo_compiling()
+    recording = Recording(len(parameters), x.device, dtype, is_compiled)
+    epilogue, sources = plan_in_graph(function, recording) if is_compiled else _plan(function, code, recording)
     inputs: dict[str, Value] = {}
     for name, source, index in sources:
         inputs[name] = recording.numbers[index] if source == "number" else _as_input(recording.tensors[index], x)
@@ -69,37 +69,45 @@ def _traced_call(function: Callable[..., Any], x: Tensor) -> Bound:
 
 
 def _as_input(tensor: Tensor, x: Tensor) -> Tensor:
-    if tensor.ndim == 0 and tensor.is_cpu:  # which PyTorch's operators take beside any device
-        return tensor.to(x.device)
-    return tensor.flatten() if tensor.ndim > 1 else tensor
+    if tensor.ndim > 1:
+        return tensor.flatten()
+    # PyTorch's operators take a CPU tensor without dimensions beside any device.
+    return tensor.to(x.device) if tensor.is_cpu and not x.is_cpu and not tensor.ndim else tensor
 
 
-def _plan(function: Callable[..., Any], recording: Recording) -> _Plan:
+def _plan(function: Callable[..., Any], code: CodeType | None, recording: Recording) -> _Plan:
     result = recording.run(function)
-    origin: Any = getattr(function, "__code__", type(function))  # keeps unrelated functions' numbers apart
-    history = _history(origin, tuple(recording.steps), result, recording.dtype)
+    history = _history(code, tuple(recording.steps), result, recording.dtype)
     while True:
         constants = history.constants(recording.numbers)
         key = marshal.dumps(constants, 2)  # tells 0.0 from -0.0, and finds a NaN again
         if (plan := history.plans.get(key)) is not None:
             return plan
+        script = Script(recording.steps, result, recording.dtype, constants)
         try:
-            script = Script(recording.steps, result, recording.dtype, constants)
             history.remember(key, _translated(script, _labels(function, recording)))
         except NeedsNumbers as needed:
             history.fix(needed.positions)
-        except TraceError:
-            if recording.lines is not None:
-                raise
-            break
-    # Finding each step's line is slow, so only the run that explains a refusal does it.
-    return _plan(function, Recording(recording.arity, recording.device, recording.dtype, with_lines=True))
+        except TraceError as error:
+            raise _with_line(error, function, recording) from error.__cause__
+
+
+def _with_line(error: TraceError, function: Callable[..., Any], failed: Recording) -> TraceError:
+    """Finding each step's line is slow, so it takes a second run, which only a refusal is worth."""
+    recording = Recording(failed.arity, failed.device, failed.dtype, with_lines=True)
+    result = recording.run(function)
+    try:
+        translate(Script(recording.steps, result, recording.dtype, recording.numbers), _labels(function, recording))
+    except TraceError as located:
+        return located
+    return error
 
 
 class _History:
     """The translations of one list of steps. A number is a constant until it is seen to change, and then an input."""
 
-    def __init__(self, _origin: object, steps: Sequence[Step], *_: object) -> None:
+    def __init__(self, _code: CodeType | None, steps: Sequence[Step], _result: int, _dtype: torch.dtype) -> None:
+        """All four are the key. The code keeps one function's numbers from counting as a change to another's."""
         self.plans: dict[bytes, _Plan] = {}
         self._first: list[float] | None = None
         self._changing: frozenset[int] = frozenset()
@@ -136,39 +144,11 @@ def _count_numbers(token: object) -> int:
 
 
 def _labels(function: Callable[..., Any], recording: Recording) -> Labels:
-    paths = paths_of(function)
+    paths = paths_of(owner_of(function))
     tensors = [paths.get(id(tensor), "tensor") for tensor in recording.tensors]
-    return Labels(name_of(function), positional(function), tensors, recording.lines)
+    return Labels(name_of(function), positional(function)[0], tensors, recording.lines)
 
 
 def _translated(script: Script, labels: Labels) -> _Plan:
     text, pairs, inputs = translate(script, labels)
     return _Plan(Traced(text, pairs), tuple(inputs))
-
-
-def _plan_in_graph(function: Callable[..., Any], recording: Recording) -> tuple[Traced, Any]:
-    """Dynamo traces the function, so it guards whatever that reads. Numbers that it has made symbolic are inputs."""
-    from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
-
-    start = count_inlined()
-    result = recording.run(function)
-    check_inlined(start)
-    steps, lines = tuple(recording.steps), tuple(recording.lines or ())
-    constants = [guard_scalar(number) if has_static_value(number) else None for number in recording.numbers]
-    while True:
-        epilogue, found = _translated_in_graph(steps, result, recording.dtype, tuple(constants), lines)
-        if epilogue is not None:
-            return epilogue, found
-        for at in found:
-            constants[at] = guard_scalar(recording.numbers[at])
-
-
-@compat.constant_to_dynamo
-def _translated_in_graph(
-    steps: Sequence[Step], result: int, dtype: torch.dtype, constants: Sequence[float | None], lines: Sequence[str]
-) -> tuple[Traced | None, Any]:
-    """A plan, or else the positions of numbers that cannot be inputs."""
-    try:
-        return (*_translated(Script(steps, result, dtype, constants), Labels("traced", lines=lines)),)
-    except NeedsNumbers as needed:
-        return None, tuple(needed.positions)

@@ -45,7 +45,7 @@ def snapshot(function: Callable[..., Any], learnable: Collection[str], is_outlin
 
 
 def _traced(function: Callable[..., Any], module: Module | None, keywords: Sequence[Input], is_outline: bool) -> Traced:
-    parameters = positional(function)
+    parameters, _ = positional(function)
     with torch.inference_mode(False), torch.enable_grad():
         recording = ModuleRecording(len(parameters), module)
         proxies = {declared.name: recording.add(declared, (), ()) for declared in keywords}
@@ -55,8 +55,8 @@ def _traced(function: Callable[..., Any], module: Module | None, keywords: Seque
     text, pairs, inputs = translate(script, Labels(name_of(function), parameters, (), recording.lines))
     if not is_outline and any(source == "tensor" for _, source, _ in inputs):
         raise ValueError(
-            f"`{name_of(function)}` closes over a tensor, which text cannot hold; make it a keyword-only parameter, "
-            "or a parameter or buffer of a module"
+            f"`{name_of(function)}` closes over or makes a tensor, which text cannot hold; "
+            "make it a keyword-only parameter, or a parameter or buffer of a module"
         )
     names = {at: name for name, source, at in inputs if source == "step"}
     members = {names[at]: member for member, at in recording.members.items() if at in names}

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import os
 import traceback
-from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType
-from typing import Any
+from typing import NoReturn
 
 import torch
 
@@ -18,8 +17,11 @@ _LIBRARIES = (_TORCH, os.path.dirname(os.path.dirname(__file__)) + os.sep, "<fro
 # `autograd.Function.apply` asks from one of these files which of its arguments are tensors.
 _APPLY = (os.path.join(_TORCH, "autograd", "function.py"), os.path.join(_TORCH, "_functorch", "utils.py"))
 
-_CUSTOM_BACKWARD = "its backward cannot be traced; write a straight-through estimator as `x + (y - x).detach()`"
-_NO_TENSOR = "the function tests whether a value is a tensor, and a traced value is not one"
+CUSTOM_BACKWARD = (
+    "autograd.Function",
+    "its backward cannot be traced; write a straight-through estimator as `x + (y - x).detach()`",
+)
+_TYPE_TEST = "isinstance", "the function tests whether a value is a tensor, and a traced value is not one"
 
 
 class TraceError(ValueError):
@@ -28,6 +30,12 @@ class TraceError(ValueError):
 
 def refusal(operator: str, line: str | None, reason: str) -> TraceError:
     return TraceError(f"cannot trace `{operator}`: {reason}" + (f"\n  {line}" if line else ""))
+
+
+@compat.constant_to_dynamo
+def refuse_here(operator: str, reason: str) -> NoReturn:
+    """Dynamo does not trace this, so it cannot put an error of its own in the place of the message."""
+    raise refusal(operator, user_line(), reason)
 
 
 @compat.constant_to_dynamo
@@ -45,28 +53,8 @@ def objection_to_type_test(code: CodeType) -> tuple[str, str] | None:
     PyTorch's argument parser asks too, from the caller's frame, so the names in `code` have to tell the two apart.
     """
     if code.co_filename in _APPLY:
-        return "autograd.Function", _CUSTOM_BACKWARD
+        return CUSTOM_BACKWARD
     if code.co_filename.startswith(_LIBRARIES) and code is not torch.is_tensor.__code__:
         return None
     names = set(code.co_names)
-    return ("isinstance", _NO_TENSOR) if "is_tensor" in names or {"isinstance", "Tensor"} <= names else None
-
-
-@compat.constant_to_dynamo
-def count_inlined() -> int:
-    return len(compat.dynamo_inlined())
-
-
-@compat.constant_to_dynamo
-def check_inlined(start: int) -> None:
-    """Dynamo never asks a proxy for its class, so this looks at the code that it has inlined since `count_inlined`."""
-    forwards = {getattr(function.forward, "__code__", None) for function in _subclasses(torch.autograd.Function)}
-    for code in compat.dynamo_inlined()[start:]:
-        if objection := ("autograd.Function", _CUSTOM_BACKWARD) if code in forwards else objection_to_type_test(code):
-            raise refusal(objection[0], f'File "{code.co_filename}", line {code.co_firstlineno}', objection[1])
-
-
-def _subclasses(base: Any) -> Iterator[Any]:
-    for subclass in base.__subclasses__():
-        yield subclass
-        yield from _subclasses(subclass)
+    return _TYPE_TEST if "is_tensor" in names or {"isinstance", "Tensor"} <= names else None

@@ -94,6 +94,8 @@ class Operators(TorchDispatchMode):
         name, a = op.overloadpacket.__name__.removesuffix("_"), _named(op, arguments, keywords)
         if name == "_local_scalar_dense":
             return self._sizes[a.x] if a.x in self._sizes else self.number(self.read(a.x))
+        if name == "slice" and len(_sliced(a)) == a.x.shape[a.dim]:
+            name = "alias"
         if name in ("slice", "split", "split_with_sizes"):
             self._note_split()
             return self._split(name, a, lambda: op(*arguments, **keywords))
@@ -147,9 +149,7 @@ class Operators(TorchDispatchMode):
     def _split(self, name: str, a: SimpleNamespace, run: Any) -> Any:
         size = a.x.shape[a.dim]
         if name == "slice":
-            parts = [range(size)[a.start : a.end : a.step]]
-            if parts == [range(size)]:
-                return a.x
+            parts = [_sliced(a)]
         else:
             is_even = (a.split_size if name == "split" else a.split_sizes) in (COLS, [COLS, COLS])
             parts = [range(COLS), range(COLS, size)] if is_even else [range(0)]
@@ -182,6 +182,10 @@ def _named(op: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Simpl
     values = [*arguments, *(keywords.get(each.name, each.default_value) for each in declared[len(arguments) :])]
     names = ["x", *("low" if each.name == "from" else each.name for each in declared[1:])]
     return SimpleNamespace(**dict(zip(names, values)))
+
+
+def _sliced(a: SimpleNamespace) -> range:
+    return range(a.x.shape[a.dim])[a.start : a.end : a.step]
 
 
 def _is_halving(name: str, a: SimpleNamespace) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypeAlias
 import torch
 from torch import Tensor, is_grad_enabled
 
-from .frames import objection_to_type_test, refusal, user_line
+from .frames import objection_to_type_test, refuse_here, user_line
 
 # An argument: the index of the step that made it, or a tuple that starts with its kind.
 Token: TypeAlias = int | tuple[Any, ...]
@@ -19,7 +19,7 @@ Step: TypeAlias = tuple[Any, tuple[Token, ...], tuple[tuple[str, Token], ...], b
 
 PRODUCT: Step = ("product", (), (), False)
 NUMBER = ("number",)
-_SETTINGS = (bool, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format)
+_SETTINGS = (str, type(...), torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
 class Recording:
@@ -46,8 +46,8 @@ class Recording:
         return result._index
 
     def call(self, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any] | None) -> Proxy:
-        named = tuple([(name, self.token(value)) for name, value in keywords.items()]) if keywords else ()
-        return self.add(function, tuple([self.token(value) for value in arguments]), named)
+        named = tuple(zip(keywords, map(self.token, keywords.values()))) if keywords else ()
+        return self.add(function, tuple(map(self.token, arguments)), named)
 
     def add(self, function: Any, arguments: tuple[Token, ...], keywords: tuple[tuple[str, Token], ...]) -> Proxy:
         steps = self.steps
@@ -60,23 +60,26 @@ class Recording:
         kind = type(value)
         if kind is Proxy:
             if value._recording is not self:
-                raise refusal("a kept value", user_line(), "it is from an earlier call, and never held any data")
+                refuse_here("a kept value", "it is from an earlier call, and never held any data")
             return value._index  # type: ignore[no-any-return]
         if kind is float or kind is int:
             self.numbers.append(value)
             return NUMBER
-        if isinstance(value, _SETTINGS):
+        if kind is bool or value is None:
             return "setting", value
         if isinstance(value, Tensor):
-            axes = () if value.numel() == 1 else ("col",) if value.shape[-1] == value.numel() else None
+            count = value.numel()
+            axes = () if count == 1 else ("col",) if count == value.shape[-1] else None
             return "tensor", self._capture(value), axes, value.ndim, value.dtype
+        if isinstance(value, _SETTINGS):
+            return "setting", value
         if isinstance(value, (tuple, list)):
             return ("list" if kind is list else "tuple", *[self.token(each) for each in value])
         if kind is slice:
             return "slice", self.token(value.start), self.token(value.stop), self.token(value.step)
         if isinstance(value, numbers.Real):
             return self.token(int(value) if isinstance(value, numbers.Integral) else float(value))
-        raise refusal(kind.__name__, user_line(), "an argument must be a tensor, a number or a plain setting")
+        refuse_here(kind.__name__, "an argument must be a tensor, a number or a plain setting")
 
     def _capture(self, tensor: Tensor) -> int:
         """The index of a real tensor. The kernel reads it only after the function has returned."""
@@ -105,14 +108,17 @@ class Proxy:
     def __torch_function__(
         cls, function: Any, _: Any, arguments: tuple[Any, ...] = (), keywords: dict[str, Any] | None = None
     ) -> Proxy:
-        first = arguments[0] if arguments else None
-        proxy = first if type(first) is Proxy else _proxies_in([arguments, list((keywords or {}).values())])[0]
+        for proxy in arguments:
+            if type(proxy) is Proxy:
+                break
+        else:
+            proxy = _proxies_in([arguments, list((keywords or {}).values())])[0]
         return proxy._recording.call(function, arguments, keywords)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         if objection := objection_to_type_test(sys._getframe(1).f_code):
-            raise refusal(objection[0], user_line(), objection[1])
+            refuse_here(*objection)
         return Proxy
 
     @property
@@ -128,10 +134,16 @@ class Proxy:
     def is_cuda(self) -> bool:
         return self._recording.device.type == "cuda"
 
+    def chunk(self, *arguments: Any, **keywords: Any) -> tuple[Proxy, Proxy]:
+        return self._recording.call("chunk", (self, *arguments), keywords)._parts()
+
     def __iter__(self) -> Iterator[Proxy]:
+        return iter(self._parts())
+
+    def _parts(self) -> tuple[Proxy, Proxy]:
         """A length is not known yet, but all that an epilogue could unpack has two parts."""
-        parts = self._recording.add("unpack", (self._index,), ())
-        return iter([parts[0], parts[1]])  # type: ignore[index]
+        add, whole = self._recording.add, (self._index,)
+        return add("first", whole, ()), add("second", whole, ())
 
     def __repr__(self) -> str:
         return "<a traced value, which has no data>"
@@ -168,7 +180,7 @@ def _attribute(name: str) -> property:
 def _conversion(name: str) -> Callable[..., NoReturn]:
     def conversion(self: Proxy, *arguments: Any, **keywords: Any) -> NoReturn:
         reason = "Python cannot see a traced value or size; use `torch.where` to choose, and `** 0.5` for a root"
-        raise refusal(name.strip("_"), user_line(), reason)
+        refuse_here(name.strip("_"), reason)
 
     return conversion
 

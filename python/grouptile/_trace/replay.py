@@ -98,6 +98,7 @@ class _Replay:
     def _refusal(self, at: int, reason: str) -> TraceError:
         function, lines = self.script.steps[at][0], self.labels.lines
         name = function if isinstance(function, str) else getattr(function, "__name__", self.labels.function)
+        name = "unpack" if name in ("first", "second") else name
         return refusal(name.removeprefix("__").removesuffix("__"), lines[at] if lines else None, reason)
 
     def _step(self, function: Any, tokens: Sequence[Token], named: Sequence[tuple[str, Token]], detached: bool) -> Any:
@@ -117,14 +118,16 @@ class _Replay:
                 return FUNCTIONS[function](*arguments, **keywords)
             if isinstance(function, str):
                 return self._member(function, *arguments, **keywords)
+            if not _is_pytorchs(function):
+                raise ValueError("it is not one of PyTorch's own functions, and does not run on traced values")
             return function(*arguments, **keywords)
 
     def _member(self, name: str, owner: Any, /, *arguments: Any, **keywords: Any) -> Any:
         """Calls a method, or reads an attribute."""
-        if name == "unpack":
+        if name in ("first", "second"):
             if not isinstance(owner, (tuple, list)) or len(owner) != 2:
                 raise ValueError("only a tuple of two can be unpacked")
-            return owner
+            return owner[name == "second"]
         found = getattr(owner, "detach" if name == "data" else name)
         found = found(*arguments, **keywords) if callable(found) else found
         if name in ("shape", "size", "numel", "nelement"):
@@ -170,6 +173,12 @@ class _Replay:
         tensor = self.operators.input(declared, ndim)
         self.sources[self.operators.read(tensor)] = source, index
         return tensor
+
+
+def _is_pytorchs(function: Any) -> bool:
+    """Another could depend on something that the recording has not seen."""
+    package, *rest = (getattr(function, "__module__", None) or "torch").split(".")
+    return bool(package in ("torch", "_operator") and (rest[:1] != ["_ops"] or rest[1:] == ["aten"]))
 
 
 def _reason(error: Exception) -> str:

@@ -45,11 +45,12 @@ def _logical(formula: str) -> Rule:
 
 
 _SAME_NAME = "abs sign floor ceil exp exp2 expm1 log log2 log1p sqrt rsqrt sin cos atan tanh erf sigmoid relu silu"
-_SAME_VALUES = "alias clone expand view _unsafe_view squeeze unsqueeze"
+_SAME_VALUES = "alias clone expand _unsafe_view squeeze unsqueeze"
 
 ELEMENTWISE: dict[str, Rule] = {
     **{name: f"{name}(x)" for name in _SAME_NAME.split()},
     **dict.fromkeys(_SAME_VALUES.split(), "x"),
+    "view": lambda a: None if hasattr(a, "dtype") else "x",
     "detach": "detach(x)",
     "_to_copy": lambda a: "x" if a.dtype in (None, a.x.dtype) else _CASTS.get(a.dtype),
     # Arithmetic
@@ -198,7 +199,6 @@ FUNCTIONS: dict[object, Callable[..., Any]] = {
     F.rms_norm: _rms_norm,
     torch.rms_norm: _rms_norm,
     F.layer_norm: _layer_norm,
-    torch.layer_norm: _layer_norm,
     F.dropout: _dropout,
     F.rrelu: _rrelu,
     "__rtruediv__": lambda x, other: torch.div(other, x),  # PyTorch's multiplies by a reciprocal

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from functools import partial
 from inspect import signature
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from torch.nn import Module
+
+from .._core import compat
 
 
 def _underlying(function: Any) -> tuple[FunctionType | None, int, dict[str, Any]]:
@@ -31,13 +33,12 @@ def _underlying(function: Any) -> tuple[FunctionType | None, int, dict[str, Any]
             return None, given, keywords
 
 
-def positional(function: Any) -> tuple[str, ...]:
-    """The positional parameters that have no value yet. A function that does not say is taken to have one."""
+def positional(function: Any) -> tuple[tuple[str, ...], CodeType | None]:
+    """The positional parameters that have no value yet, and their code. A function that does not say has one."""
     inner, given, keywords = _underlying(function)
     if inner is None:
-        return ("x",)
-    code = inner.__code__
-    names = code.co_varnames[given : code.co_argcount - len(inner.__defaults__ or ())]
+        return ("x",), None
+    names = compat.required_positional(inner)[given:]
     if keywords:
         names = tuple([name for name in names if name not in keywords])
     if len(names) > 2:
@@ -45,7 +46,7 @@ def positional(function: Any) -> tuple[str, ...]:
             f"the function needs {len(names)} positional arguments; expected the product, or gate and up. "
             "Make the others keyword-only"
         )
-    return names or ("x",)
+    return names or ("x",), inner.__code__
 
 
 def keyword_only(function: Any) -> dict[str, Any]:

@@ -27,9 +27,9 @@ class Member(NamedTuple):
         return tensor if self.element is None else tensor[self.element]
 
 
-def paths_of(function: object) -> dict[int, str]:
+def paths_of(module: Module | None) -> dict[int, str]:
     """The path of each parameter and buffer of a module, by the tensor's `id`."""
-    members = [*function.named_parameters(), *function.named_buffers()] if isinstance(function, Module) else []
+    members = [] if module is None else [*module.named_parameters(), *module.named_buffers()]
     return {id(tensor): path for path, tensor in members}
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -17,7 +16,7 @@ from .._trace.traced import Traced
 
 def outline(act: Act, learnable: Collection[str]) -> Bound:
     """`act`, or for a function an epilogue with the same axes, from which the layer takes its shapes."""
-    return bound(snapshot(act, learnable, is_outline=True) if is_function(act) else cast(Bound, act))
+    return bound(snapshot(act, learnable, is_outline=True) if is_function(act) else act)
 
 
 def adopted(act: Act, device: torch.device | str | None) -> tuple[Callable[..., Tensor] | None, Module | None]:
