@@ -352,7 +352,7 @@ def test_a_refusal_in_full():
         ((snake, ["alpha"]), TypeError, "`axes` is a list"),
         ((snake, {"gamma": "col"}), ValueError, "`axes` has `gamma`, which is no keyword-only parameter"),
         ((snake, {"alpha": "col, group"}), ValueError, "expected `row` or `group`, then `col`"),
-        ((lambda x: x * MATRIX[0],), ValueError, "closes over a tensor"),
+        ((lambda x: x * MATRIX[0],), ValueError, "closes over or makes a tensor"),
         ((nn.Linear(COLS, COLS),), ValueError, r"`weight` has shape \[24, 24\]; expected one element, or \[cols\]"),
         ((lambda x, *, total: total.add_(1) * x,), ValueError, "cannot change its inputs"),
     ],

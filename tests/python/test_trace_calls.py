@@ -9,7 +9,7 @@ import types
 import numpy as np
 import pytest
 import torch
-from test_trace import Mixture, Reversed, chunked, swiglu, without_gradient
+from test_trace import FUNCTIONS, MODULES, Mixture, Reversed, chunked, swiglu, without_gradient
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn import functional as F
@@ -319,6 +319,13 @@ def test_a_compiled_layer(wrap, device, compiler):
         layer.eval()
 
 
+@pytest.mark.parametrize("function", [*MODULES, nn.Hardsigmoid(), *FUNCTIONS.values()])
+def test_a_compiler_records_what_eager_mode_does(function, compiler):
+    c = product("cpu")
+    compiled = torch.compile(lambda c: gt.apply(function, c), fullgraph=True, backend=compiler)
+    assert_near(with_gradients(compiled(c), [c]), with_gradients(gt.apply(function, c), [c]))
+
+
 def test_a_function_made_inside_a_compiled_checkpoint(device):
     layer, arguments = mixed(device), batch(device)
 
@@ -353,6 +360,14 @@ def test_export(strict):
 def test_a_compiler_refuses_the_same(function, message, fullgraph, compiler):
     with pytest.raises(Exception, match=message):
         torch.compile(lambda c: gt.apply(function, c), fullgraph=fullgraph, backend=compiler)(product("cpu"))
+
+
+def test_defaults_of_a_function_made_in_the_graph_are_not_parameters(compiler):
+    def forward(c):
+        return gt.apply(lambda x, scale=2: x * scale, c) + gt.apply(lambda gate, up: gate * up, c).repeat(1, 2)
+
+    compiled, c = torch.compile(forward, fullgraph=True, backend=compiler), product("cpu")
+    assert_identical(compiled(c), forward(c))
 
 
 def test_a_graph_break_inside_the_function(compiler):
