@@ -1,15 +1,18 @@
-"""A step of OLMoE's layer with row statistics or random numbers: against SwiGLU, and against `torch.compile`."""
+"""A step of OLMoE's layer with a traced function, row statistics or dropout, against SwiGLU and `torch.compile`."""
 
 import argparse
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 import grouptile as gt
+from overheads import microseconds
 from problem import Problem
 from workloads import NAMED, Contestant, race, require_gpu
 
@@ -54,6 +57,15 @@ def saved_mib(forward: Callable[[], Tensor]) -> float:
     return (torch.cuda.memory_allocated() - before - y.nbytes) / 2**20
 
 
+def host_microseconds() -> dict[str, float]:
+    """A warm call on the host, with each form of SwiGLU. The forms take turns, and the least time of each counts."""
+    x, w = (torch.randn(shape, device="cuda").bfloat16() for shape in [(64, 64), (4, 128, 64)])
+    call = partial(gt.grouped_linear, x, w, gt.offsets([16] * 4, "cuda"))
+    acts: dict[str, Any] = {"gt.swiglu": gt.swiglu, "gt.trace(function)": gt.trace(swiglu), "a function": swiglu}
+    laps = [{name: microseconds(partial(call, act), 200, wait=False) for name, act in acts.items()} for _ in range(5)]
+    return {name: min(lap[name] for lap in laps) for name in acts}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--alone", action="store_true", help="leaves out torch.compile, which takes a minute")
@@ -63,7 +75,7 @@ def main() -> None:
     problem = Problem(NAMED["olmoe"])
     learned = {name: torch.tensor(0.3, device="cuda", requires_grad=True) for name in ("a1", "a2", "a3", "b")}
 
-    def ours(act: gt.Epilogue | gt.Bound) -> Callable[[], Tensor]:
+    def ours(act: gt.Epilogue | gt.Bound | Callable[..., Tensor]) -> Callable[[], Tensor]:
         return lambda: gt.moe(problem.tokens, problem.w1, problem.w2, problem.ids, problem.weights, act)
 
     def step(name: str) -> Contestant:
@@ -73,6 +85,7 @@ def main() -> None:
 
     forwards = {
         "swiglu": ours(gt.swiglu),
+        "swiglu, traced": ours(swiglu),
         "dropout": ours(gt.Epilogue.load(EXAMPLES / "dropout.gt")),
         "polynorm": ours(gt.Epilogue.load(EXAMPLES / "polynorm.gt")(**learned)),
     }
@@ -85,6 +98,9 @@ def main() -> None:
     for name, time in ms.items():
         shares = f"{time / ms['swiglu']:.3f}x SwiGLU's time, {saved[name] / saved['swiglu']:.3f}x its saved bytes"
         print(f"{name:26}{time:6.2f} ms {saved[name]:6.0f} MiB  {shares}")
+    host = host_microseconds()
+    for name, time in host.items():
+        print(f"host time of a warm grouped_linear with {name}: {time:.1f} µs ({time - host['gt.swiglu']:+.1f})")
 
 
 if __name__ == "__main__":

@@ -37,9 +37,11 @@ def trace(function: Callable[..., Tensor], axes: Mapping[str, str | Sequence[str
     return _traced(function, owner_of(function), _keyword_inputs(function, axes or {}), is_outline=False)
 
 
-def snapshot(function: Callable[..., Any], learnable: Collection[str], is_outline: bool = False) -> Traced:
+def snapshot(
+    function: Callable[..., Any], learnable: Collection[str], argument: str = "learnable", *, is_outline: bool = False
+) -> Traced:
     """`trace` with only the `learnable` keywords as inputs. An outline is never run, so it may use any tensor."""
-    _require_keywords(function, learnable, "learnable")
+    _require_keywords(function, learnable, argument)
     module = function if isinstance(function, Module) and not is_outline else None
     return _traced(function, module, [Input(name) for name in learnable], is_outline)
 

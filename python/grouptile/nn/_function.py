@@ -14,9 +14,12 @@ from .._trace.explicit import snapshot
 from .._trace.traced import Traced
 
 
-def outline(act: Act, learnable: Collection[str]) -> Bound:
-    """`act`, or for a function an epilogue with the same axes, from which the layer takes its shapes."""
-    return bound(snapshot(act, learnable, is_outline=True) if is_function(act) else act)
+def outline(act: Act, learnable: Collection[str], role: str, argument: str) -> Bound:
+    """`act`, or for a function an epilogue with the same axes, from which the layer takes its shapes.
+
+    `role` and `argument` are the caller's names for `act` and `learnable`.
+    """
+    return bound(snapshot(act, learnable, argument, is_outline=True) if is_function(act) else act, role)
 
 
 def adopted(act: Act, device: torch.device | str | None) -> tuple[Callable[..., Tensor] | None, Module | None]:
