@@ -91,7 +91,8 @@ def main() -> None:
     }
     with ThreadPoolExecutor(8) as pool:  # to compile side by side
         list(pool.map(lambda name: step(name)() is None, forwards))
-    for function, inputs in [] if arguments.alone else [(swiglu, {}), (dropout, {}), (polynorm, learned)]:
+    peers: list[tuple[Any, dict[str, Tensor]]] = [(swiglu, {}), (dropout, {}), (polynorm, learned)]
+    for function, inputs in [] if arguments.alone else peers:
         forwards[f"{function.__name__}, torch.compile"] = with_grouped_mm(problem, function, inputs)
     ms = race({name: step(name) for name in forwards}, total_ms=3000)
     saved = {name: saved_mib(forward) for name, forward in forwards.items()}

@@ -322,7 +322,8 @@ def test_a_compiled_layer(wrap, device, compiler):
 @pytest.mark.parametrize("function", [*MODULES, nn.Hardsigmoid(), *FUNCTIONS.values()])
 def test_a_compiler_records_what_eager_mode_does(function, compiler):
     c = product("cpu")
-    compiled = torch.compile(lambda c: gt.apply(function, c), fullgraph=True, backend=compiler)
+    is_whole = function is not FUNCTIONS["masks"]  # Dynamo breaks its graph at `~`
+    compiled = torch.compile(lambda c: gt.apply(function, c), fullgraph=is_whole, backend=compiler)
     assert_near(with_gradients(compiled(c), [c]), with_gradients(gt.apply(function, c), [c]))
 
 

@@ -73,5 +73,5 @@ def checked_epilogues(act: Act, post: Act | None, seed: object, first: Tensor | 
         return Epilogues(act, post, require_tensor("seed", seed))
     if not -(2**63) <= seed < 2**64:
         raise ValueError(f"`seed` is {seed}; expected one that fits in 64 bits")
-    signed = seed - 2**64 if seed >= 2**63 else seed
+    signed: Any = seed - 2**64 if seed >= 2**63 else seed
     return Epilogues(act, post, torch.full((), signed, dtype=torch.int64, device=device))

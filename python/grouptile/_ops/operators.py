@@ -32,7 +32,8 @@ def define(name: str, operands: str, eager: Callable[..., Any]) -> None:
 
     def composite(*arguments: Any) -> list[Tensor]:
         # The dispatcher leaves out the last ones if they have their defaults.
-        act, names, inputs, *options, post, seed = (*arguments[count:], None, None, None)[:9]
+        shared: Any = (*arguments[count:], None, None, None)[:9]
+        act, names, inputs, *options, post, seed = shared
         of_act = dict(zip(names.split(), inputs))
         of_post = {name.removeprefix("post."): of_act.pop(name) for name in names.split() if "." in name}
         epilogues = Epilogues(Bound(named(act.partition(" ")[2]), of_act), post and Bound(named(post), of_post), seed)

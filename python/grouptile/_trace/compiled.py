@@ -15,7 +15,7 @@ from .replay import Labels, NeedsNumbers, Script, translate
 from .traced import Traced
 
 # These work on a proxy, but Dynamo does not know that.
-_UNLISTED = {F.hardsigmoid, F.hardswish, F.sigmoid, F.tanh, torch.rand_like, torch.empty_like, torch.full_like}
+_UNLISTED: Any = {F.hardsigmoid, F.hardswish, F.sigmoid, F.tanh, torch.rand_like, torch.empty_like, torch.full_like}
 
 
 def plan_in_graph(function: Callable[..., Any], recording: Recording) -> tuple[Traced, Any]:
@@ -38,6 +38,7 @@ def plan_in_graph(function: Callable[..., Any], recording: Recording) -> tuple[T
 @compat.constant_to_dynamo
 def _begin() -> int:
     compat.dynamo_overridable().update(_UNLISTED)
+    torch.compiler.allow_in_graph(F.rms_norm)  # inlined, it fails without a weight
     return len(compat.dynamo_inlined())
 
 
