@@ -60,7 +60,7 @@ impl<'a, D> Checked<'a, D> {
         };
         checked.inputs = checked.bind_inputs()?;
         checked.choose_outputs()?;
-        check_seed(call)?;
+        check_seed(call, sizes.rows)?;
 
         if let Some(offsets) = call.group_offsets.as_ref().filter(|offsets| offsets.len() != sizes.groups) {
             refuse!(Argument, "{} matrices are listed; expected {}, one for each group", offsets.len(), sizes.groups);
@@ -215,7 +215,12 @@ impl<'a, D> Checked<'a, D> {
     }
 }
 
-fn check_seed<D>(call: &Call<D>) -> Result<()> {
+fn check_seed<D>(call: &Call<D>, rows: usize) -> Result<()> {
+    let is_routed =
+        |choices: &Tensor<D>| choices.dtype == DType::I32 && choices.shape == [rows, 1] && choices.is_dense(0);
+    if !call.choices.as_ref().is_none_or(is_routed) {
+        refuse!(Argument, "`route.choices` is not as the forward pass gave it");
+    }
     match &call.seed {
         Some(seed) if seed.dtype != DType::I64 => refuse!(Type, "`seed` has type {}; expected i64", seed.dtype),
         Some(seed) if seed.count() != 1 => refuse!(Argument, "`seed` has shape {:?}; expected one element", seed.shape),

@@ -192,6 +192,23 @@ impl Epilogue {
         Ok(self.0.fused_backward.get_or_init(|| self.differentiated(Lead::Gradient, true)).clone())
     }
 
+    /// A backward that has a backward of its own. It runs over the product if `by_product`, and otherwise over the
+    /// gradient of the first per-element output.
+    ///
+    /// It has only the `wanted` outputs of the [fused one](Self::fused_backward), each with whether it is float32.
+    #[cfg(feature = "python")]
+    pub(crate) fn differentiable_backward(&self, by_product: bool, wanted: &[(usize, bool)]) -> Backward {
+        let lead = if by_product { Lead::Product } else { Lead::Gradient };
+        let grad::Backward { mut formula, seeds, .. } = grad::derive_differentiable(self.formula(), lead);
+        let output = |&(at, is_f32): &(usize, bool)| Output {
+            dtype: is_f32.then_some(crate::DType::F32),
+            ..formula.outputs[at].clone()
+        };
+        formula.outputs = wanted.iter().map(output).collect();
+        let epilogue = Self::new(formula.with_only_needed_inputs(0), Schedule::default(), self.0.source.clone());
+        Backward { epilogue, seeds }
+    }
+
     /// `prob * self(acc + bias1)`, with `bias1` and `prob` as two more optional inputs at the end. `prob` weights
     /// the first output alone. An epilogue that declares `prob[row]` applies that itself, and gets only `bias1`.
     pub fn expert(&self) -> Result<Self> {

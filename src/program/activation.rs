@@ -181,7 +181,10 @@ impl<'a> Activation<'a> {
     ) -> Result<Outputs> {
         if call.epilogue.is_random() {
             call.seed = b.arguments.optional("seed")?.cloned();
-            call.choices = self.routing.map(|routing| routing.choices.clone());
+            call.choices = match self.routing {
+                Some(routing) => Some(routing.choices.clone()),
+                None => b.arguments.optional("route.choices")?.cloned(),
+            };
         }
         if b.layer.searches_for_nan {
             let checked = Checked::new(&call, Environment::default())?;

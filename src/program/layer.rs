@@ -17,7 +17,7 @@ use crate::{DType, Epilogue, Kernel, Options, Result, Tensor};
 pub enum Operation {
     /// `act(x @ w[group].T)`, with `offs`.
     Linear,
-    /// `act(c)`, with or without `offs`.
+    /// `act(c)`, with or without `offs`. On the rows of a `Moe`, its `route.choices` gives `uniform()` the same numbers.
     Apply,
     /// `dy.T @ x` for each group of `offs`. It gives the one gradient that is wanted.
     Wgrad,
@@ -105,6 +105,13 @@ impl Layer {
         };
         let expert = post.derived(post.formula().drawing_after(&act).expert("bias2"));
         Ok(Self { act: self.act.derived(act), post: Some((post.clone(), expert)), ..self })
+    }
+
+    /// The epilogues of the two GEMMs of `Mlp` or `Moe`. Each ends with the inputs that an
+    /// [expert](Epilogue::expert) adds.
+    #[cfg(feature = "python")]
+    pub(crate) fn experts(&self) -> Result<[Epilogue; 2]> {
+        Ok([self.act.expert()?, self.post.as_ref().map_or_else(Epilogue::fc2, |(_, expert)| expert.clone())])
     }
 
     /// Gives each pass the further results `nan.act` and `nan.post`, for the epilogues that it runs. A positive one is a

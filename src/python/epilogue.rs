@@ -84,6 +84,12 @@ impl Epilogue {
         self.0.grad().map(Self)
     }
 
+    /// With the input that takes the gradient of each of this epilogue's outputs.
+    fn differentiable_backward(&self, by_product: bool, wanted: Vec<(usize, bool)>) -> (Self, Vec<Option<String>>) {
+        let backward = self.0.differentiable_backward(by_product, &wanted);
+        (Self(backward.epilogue), backward.seeds)
+    }
+
     fn backward_reads(&self, input: &str) -> bool {
         self.0.backward_reads(input)
     }

@@ -103,6 +103,10 @@ impl Layer {
         self.layers[0].options.precision.map(|precision| precision.weights().word())
     }
 
+    fn experts(&self) -> Result<[Epilogue; 2]> {
+        Ok(self.layers[0].experts()?.map(Epilogue))
+    }
+
     /// The cache keys of the kernels that `run` would launch on a card of this architecture. It needs no GPU.
     fn kernel_keys<'py>(
         &self,

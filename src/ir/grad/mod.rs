@@ -32,6 +32,17 @@ pub struct Backward {
 /// Differentiates `forward`. With `rebuild`, its first output is computed again, as one more output at the end.
 /// Gradients go straight through a format, and no output of the backward has one.
 pub fn derive(forward: &Formula, lead: Lead, rebuild: bool) -> Backward {
+    reverse(forward, lead, rebuild, false)
+}
+
+/// The same, with the first output computed again, for a backward that will itself be differentiated. It has the same
+/// values, but keeps each `surrogate`, and no branch in it depends on a gradient.
+#[cfg(feature = "python")]
+pub fn derive_differentiable(forward: &Formula, lead: Lead) -> Backward {
+    reverse(forward, lead, true, true)
+}
+
+fn reverse(forward: &Formula, lead: Lead, rebuild: bool, differentiable: bool) -> Backward {
     let (mut names, mut taken) = (forward.names(), Vec::new());
     let mut gradient_name = |name: &str| {
         let (wish, fresh) = (format!("d{name}"), names.fresh(&format!("d{name}")));
@@ -54,7 +65,7 @@ pub fn derive(forward: &Formula, lead: Lead, rebuild: bool) -> Backward {
             name
         }));
     }
-    pass.run(&forward.roots());
+    pass.run(&forward.roots(), differentiable);
     for (index, input) in forward.inputs.iter().enumerate() {
         let reduction = (!input.axes.is_element()).then_some(Reduction::Sum);
         let values = (0..input.axes.halves()).map(|half| pass.of_input(index, half, input)).collect();
@@ -65,7 +76,8 @@ pub fn derive(forward: &Formula, lead: Lead, rebuild: bool) -> Backward {
         formula.outputs.push(Output { format: None, tensor_scale: None, ..forward.outputs[0].clone() });
     }
 
-    let formula = without_proxies(&formula).with_only_needed_inputs(first.unwrap_or(0));
+    let formula = if differentiable { formula } else { without_proxies(&formula) };
+    let formula = formula.with_only_needed_inputs(first.unwrap_or(0));
     let is_input = |name: &String| formula.inputs.iter().any(|input| input.name == *name);
     Backward { seeds: seeds.into_iter().map(|seed| seed.filter(is_input)).collect(), formula, taken }
 }
@@ -95,13 +107,13 @@ impl Pass<'_> {
         }
     }
 
-    fn run(&mut self, roots: &[Value]) {
+    fn run(&mut self, roots: &[Value], differentiable: bool) {
         for value in self.graph.reachable(roots).into_iter().rev() {
             let Node::Apply(op, operands) = self.graph[value].clone() else { continue };
             self.graph.current_line = self.graph.line(value);
             let Some(mut total) = self.total(value) else { continue };
             if op.statistic().is_some() {
-                total = terms::over_row(self.graph, self.gradients.len(), total);
+                total = terms::over_row(self.graph, self.gradients.len(), total, differentiable);
             }
             let Guarded { value: gradient, guard } = total;
             self.name(gradient, value);

@@ -69,7 +69,12 @@ pub fn sum(graph: &mut Graph, forward: usize, a: Guarded, b: Guarded) -> Guarded
 }
 
 /// The gradient of a row statistic: the sum of what each column passes back to it.
-pub fn over_row(graph: &mut Graph, forward: usize, Guarded { mut value, guard }: Guarded) -> Guarded {
+pub fn over_row(
+    graph: &mut Graph,
+    forward: usize,
+    Guarded { mut value, guard }: Guarded,
+    differentiable: bool,
+) -> Guarded {
     // Factors that are the same in every column are applied to the sum, once a row.
     let mut outer = Vec::new();
     while let Node::Apply(op @ (Op::Mul | Op::Div | Op::Neg), operands) = &graph[value]
@@ -87,13 +92,23 @@ pub fn over_row(graph: &mut Graph, forward: usize, Guarded { mut value, guard }:
         graph.apply(Op::RowSum, &[terms])
     };
     // If no column took the branch, the statistic's own derivative must not count either.
-    let operands = [total, graph.constant(0.0)];
-    let guard = Vec::from_iter((!guard.is_empty()).then(|| (graph.apply(Op::Unequal, &operands), true)));
+    // A sum of 0 shows that at no cost, but would hide the derivative with respect to a gradient that is 0.
+    let guard = Vec::from_iter((!guard.is_empty()).then(|| {
+        let operands = [if differentiable { columns_under(graph, &guard) } else { total }, graph.constant(0.0)];
+        (graph.apply(Op::Unequal, &operands), true)
+    }));
     let value = outer.into_iter().rfold(total, |product, (op, mut operands)| {
         operands[0] = product;
         graph.apply(op, &operands)
     });
     Guarded { value, guard }
+}
+
+/// A value that is 0 unless the guard holds in some column of the row.
+fn columns_under(graph: &mut Graph, guard: &[Test]) -> Value {
+    let one = graph.constant(1.0);
+    let holds = select(graph, one, guard);
+    if graph.axes(holds).across == Across::None { holds } else { graph.apply(Op::RowSum, &[holds]) }
 }
 
 fn select(graph: &mut Graph, value: Value, guard: &[Test]) -> Value {
