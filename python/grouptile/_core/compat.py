@@ -19,9 +19,9 @@ dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 is_deterministic: Callable[[], bool] = torch._C._get_deterministic_algorithms
 has_storage: Callable[[Tensor], bool] = torch._C._has_storage
-is_func_wrapped: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 is_alias: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 without_dispatch_modes: Callable[[], Any] = _python_dispatch._disable_current_modes
+is_func_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
 # The number of the backward pass that this thread is running, or -1.
 backward_pass: Callable[[], int] = torch._C._current_graph_task_id
 # A device's current `cudaStream_t`. A build without CUDA has none.
@@ -30,7 +30,7 @@ current_stream: Callable[[int], int] | None = getattr(torch._C, "_cuda_getCurren
 
 def is_transformed() -> bool:
     """Whether forward-mode differentiation or a transform of `torch.func` is under way."""
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    return forward_ad._current_level >= 0 or is_func_active()
 
 
 def is_zero_tensor(tensor: Tensor) -> bool:

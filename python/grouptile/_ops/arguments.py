@@ -57,7 +57,7 @@ def offsets_beside(offs: Tensor, rows: Tensor | Quantized) -> Tensor:
     if not (require_tensor("offs", offs).is_cpu and first.is_cuda and first.ndim):
         return offs
     require_memory("offs", offs)
-    if type(offs) in ORDINARY:
+    if type(offs) in ORDINARY and not compat.is_func_active():  # a transform's tensors have no memory of their own
         _native.check_offsets(TORCH, {"offs": offs}, offs.device, len(first))
     return resolved(offs).to(first.device)
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
+from .._core import compat
 from .._core.tensors import require_number
 from .._epilogue import Bound, named
 from .._quantized import Quantized, Transposed
@@ -31,6 +32,8 @@ def define(name: str, operands: str, eager: Callable[..., Any]) -> None:
     count = len(operands.split(","))
 
     def composite(*arguments: Any) -> list[Tensor]:
+        if compat.is_func_active():  # a compiler breaks its graph at this type of error
+            raise NotImplementedError(f"`grouptile.{name}` cannot be compiled inside a transform of `torch.func`")
         # The dispatcher leaves out the last ones if they have their defaults.
         shared: Any = (*arguments[count:], None, None, None)[:9]
         act, names, inputs, *options, post, seed = shared

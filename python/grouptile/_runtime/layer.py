@@ -19,6 +19,7 @@ from .._quantized import Quantized, Transposed
 Arguments: TypeAlias = dict[str, Any]
 # A gradient: its argument's name, its type, and whether `n` is its contiguous dimension.
 Wanted: TypeAlias = tuple[str, torch.dtype, bool]
+WEIGHTS = ("w", "w1", "w2")
 
 
 class Request(NamedTuple):
