@@ -209,6 +209,17 @@ def test_hessian_vector_products(text, plain):
     assert_near(products(lambda x: gt.apply(act, x, seed=3)), products(plain))
 
 
+def test_a_function_may_first_be_traced_inside_a_transform():
+    def act(x, gain):
+        return F.layer_norm(F.mish(x), [4]) * gain
+
+    def second(f):
+        first = torch.func.grad(lambda *values: loss_of(f(*values)), (0, 1))
+        return torch.func.grad(lambda *values: loss_of(first(*values)), (0, 1))(*drawn(x=(3, 4), gain=(4,)).values())
+
+    assert_near(second(lambda x, gain: gt.apply(lambda acc: act(acc, gain), x)), second(act))
+
+
 def test_an_output_and_an_input_of_other_types_than_the_operands():
     act = gt.Epilogue("epilogue f(acc[row, col], r[row, col]) { out y[row, col]: f32 = acc + r ** 3 }")
     x, w, r = drawn(x=(4, 8), w=(1, 8, 8), r=(4, 8)).values()
