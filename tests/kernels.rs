@@ -176,6 +176,11 @@ fn every_precision_is_fast_on_hopper() {
 }
 
 #[test]
+fn nvfp4_weights_are_fast_on_the_portable_back_end() {
+    assert_fast(&quantized_kernels("sm_80", |name| name.starts_with("nvfp4_weights")));
+}
+
+#[test]
 fn a_schedule_for_16_bits_goes_with_any_precision() {
     let schedules =
         ["tile 32 x 128; stages 8", "tile 192 x 128", "tile 64 x 256; buffers 8", "heights fixed; stages 2"];

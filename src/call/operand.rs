@@ -75,6 +75,9 @@ pub(super) fn check_formats<D>(
     if let Operand::Transposed(_) = x {
         refuse!(Argument, "`{one}` is transposed, so its blocks would span groups; expected blocks along k");
     }
+    if x.quantized().is_some_and(Quantized::scales_halves) {
+        refuse!(Argument, "`{one}` has a tensor scale for each half of its rows; expected that only of weights");
+    }
     let name = |format: Option<Format>| format.map_or("not quantised", Format::word);
     match (formats, w) {
         ([Some(Format::Fp8Block128x128), _], _) => {

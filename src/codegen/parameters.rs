@@ -133,7 +133,7 @@ fn prefetch() -> Struct {
 fn scales() -> Struct {
     Struct::new("Scales").with(Pointer("void"), "data", "").with(Pointer("float"), "of_tensor", "").with(
         U32,
-        "matrix line block shift tensor_stride",
+        "matrix line block shift tensor_stride half_stride",
         "",
     )
 }

@@ -25,6 +25,18 @@ pub fn check<D>(checked: &Checked<D>, pairs: Pairs) -> Result<()> {
             );
         }
     }
+    if let Operand::Transposed(stored) = w
+        && stored.scales_halves()
+        && let [.., rows, _] = stored.values.shape[..]
+        && !(rows / 2).is_multiple_of(BLOCK_K as usize)
+    {
+        refuse!(
+            Argument,
+            "`{}` has a tensor scale for each half of {rows} rows; expected halves of a multiple of {BLOCK_K} rows for \
+             the GPU to read it transposed, as a backward pass does",
+            call.names[1]
+        );
+    }
     let product = &call.epilogue.inputs()[0];
     let can_split = match call.options.pairs {
         Pairs::Halves => checked.sizes.cols.is_multiple_of(32),

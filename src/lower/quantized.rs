@@ -69,12 +69,23 @@ pub fn grouped_matrices(rows: usize, groups: usize) -> usize {
 }
 
 /// A kernel's `Scales`.
-pub fn scales(name: &str, Quantized { format, scales, tensor_scale, .. }: &Quantized<Address>) -> Result<Value> {
+pub fn scales(name: &str, quantized: &Quantized<Address>) -> Result<Value> {
+    let Quantized { format, scales, tensor_scale, .. } = quantized;
     if scales.span() > u32::MAX as usize - 8 {
         refuse!(Argument, "the scales of `{name}` span {} bytes; the limit is 4 GiB", scales.span());
     }
     let is_empty = scales.count() == 0;
     let [matrix, line, block] = stack(name, scales)?.map(|dimension| if is_empty { 0 } else { dimension.stride });
+    let (tensor_stride, half_stride) = match tensor_scale {
+        Some(pairs) if quantized.scales_halves() => {
+            let mut firsts = pairs.clone();
+            firsts.shape.pop();
+            let half_stride = firsts.strides.pop().unwrap_or(0);
+            (stride_of(name, &firsts)?, half_stride)
+        }
+        Some(scale) => (stride_of(name, scale)?, 0),
+        None => (0, 0),
+    };
     Ok(record! {
         data: if is_empty { Address::Zeros } else { scales.data },
         of_tensor: tensor_scale.as_ref().map(|scale| scale.data),
@@ -83,7 +94,8 @@ pub fn scales(name: &str, Quantized { format, scales, tensor_scale, .. }: &Quant
         // A weight gradient counts its blocks on through the next matrices.
         block: if matches!(scales.shape[..], [_, _, 1]) && format.run().is_some() { matrix } else { block },
         shift: if *format == Format::Fp8Block128x128 { 7u32 } else { 0 },
-        tensor_stride: tensor_scale.as_ref().map_or(Ok(0), |scale| stride_of(name, scale))?,
+        tensor_stride,
+        half_stride,
     })
 }
 

@@ -17,7 +17,8 @@ pub struct Quantized<D = Vec<u8>> {
     pub values: Tensor<D>,
     /// One for each block, in the blocks' order: `f32`, or codes as `u8`.
     pub scales: Tensor<D>,
-    /// NVFP4's second scale, as `f32`: one without dimensions, or one for each matrix of a stack.
+    /// NVFP4's second scale, as `f32`: one without dimensions, or one for each matrix of a stack. With a further
+    /// dimension of 2, the first half of a matrix's rows has one and the second half another, as gate and up may.
     pub tensor_scale: Option<Tensor<D>>,
 }
 
@@ -56,6 +57,14 @@ impl<D> Quantized<D> {
         shape
     }
 
+    /// Whether each half of a matrix's rows has a tensor scale of its own.
+    pub(crate) fn scales_halves(&self) -> bool {
+        matches!(
+            (&self.values.shape[..], &self.tensor_scale),
+            ([stack @ .., _, _], Some(scale)) if scale.shape.split_last() == Some((&2, stack))
+        )
+    }
+
     /// The values, the scales, and any tensor scale.
     pub(crate) fn parts(&self) -> impl Iterator<Item = &Tensor<D>> {
         [&self.values, &self.scales].into_iter().chain(&self.tensor_scale)
@@ -92,6 +101,7 @@ impl<D> Quantized<D> {
             );
         }
         match (&self.tensor_scale, format) {
+            (Some(tensor_scale), Format::Nvfp4) if self.scales_halves() => check_halves(tensor_scale, &shape),
             (Some(tensor_scale), Format::Nvfp4) => check_tensor_scale(tensor_scale, &shape),
             (Some(_), _) => refuse!(Argument, "`tensor_scale` is given, but {format} has none; only nvfp4 does"),
             (None, Format::Nvfp4) => refuse!(Argument, "`tensor_scale` is missing; {format} needs one"),
@@ -108,6 +118,16 @@ pub(super) fn check_tensor_scale<D>(tensor_scale: &Tensor<D>, shape: &[usize]) -
         refuse!(Argument, "`tensor_scale` has shape {given:?}; expected []{or}");
     }
     Ok(())
+}
+
+fn check_halves<D>(tensor_scale: &Tensor<D>, shape: &[usize]) -> Result<()> {
+    if shape[shape.len() - 2] % 2 == 1 {
+        refuse!(
+            Argument,
+            "`tensor_scale` has one for each half of the rows of {shape:?}; expected an even number of rows"
+        );
+    }
+    check_type("tensor_scale", tensor_scale, DType::F32)
 }
 
 fn check_type<D>(name: &str, tensor: &Tensor<D>, expected: DType) -> Result<()> {

@@ -36,7 +36,7 @@ extern "C" __global__ __launch_bounds__({{threads}}) void grouptile_dequantize(c
   if (row >= u64(pass.matrices) * pass.lines) return;
   const u32 first = warp % warps * PER_WARP, line = row % pass.lines, matrix = row / pass.lines;
   const u8* packed = pass.packed + matrix * pass.matrix_stride + line * pass.line_stride;
-  const f64 of_tensor = F::HAS_TENSOR_SCALE ? pass.scales.of_tensor[matrix * pass.scales.tensor_stride] : 1.0f;
+  const f64 of_tensor = F::HAS_TENSOR_SCALE ? pass.scales.tensor_scale(matrix, line >= pass.lines / 2) : 1.0f;
 #pragma unroll 4
   for (u32 k = first + lane_id(); k < min(first + PER_WARP, pass.length); k += 32) {
     const f64 value = decode<F::ELEMENT>(packed[k / F::PER_BYTE * pass.k_stride] >> k % F::PER_BYTE * 4);

@@ -19,14 +19,31 @@ DEVICE u32 first_matrix(const Tile& tile, u32 start) { return WGRAD ? start / 12
 // The line of A that holds one half of a column.
 DEVICE u32 line_of(const Problem& p, u32 col, u32 half) { return PRODUCT_HALVES == 1 ? col : position(p.cols, col, half); }
 
-// NVFP4's tensor scale is constant along K, so it is applied once, after the mainloop.
-template <class F> DEVICE void apply_tensor_scale(float (&acc)[2][MAX_ROWS / 2], const Scales& scales, u32 group) {
-  if constexpr (F::HAS_TENSOR_SCALE) {
-    const float scale = __ldg(ptr_add(scales.of_tensor, group * scales.tensor_stride));
+DEVICE void multiply(float (&acc)[2][MAX_ROWS / 2], float factor) {
 #pragma unroll
-    for (u32 i = 0; i < MAX_ROWS; ++i) acc[i % 2][i / 2] *= scale;
-  }
+  for (u32 i = 0; i < MAX_ROWS; ++i) acc[i % 2][i / 2] *= factor;
 }
-DEVICE void apply_tensor_scales(float (&acc)[2][MAX_ROWS / 2], const Quantized (&operands)[2], u32 group) {
-  apply_tensor_scale<FormatA>(acc, operands[0].scales, group), apply_tensor_scale<FormatB>(acc, operands[1].scales, group);
+
+// NVFP4's tensor scales multiply the finished sum. If A is read transposed, its halves divide K, so its scale may change
+// halfway. The sum so far is then expressed in units of the second scale.
+DEVICE bool starts_second_half(const Scales& of_a, const Problem& p, u32 k_tile) {
+  return FormatA::HAS_TENSOR_SCALE && A_MN_MAJOR && of_a.half_stride && k_tile * 2 * BLOCK_K == p.k;
+}
+DEVICE void rescale_first_half(float (&acc)[2][MAX_ROWS / 2], const Scales& of_a, u32 group) {
+  multiply(acc, __fdiv_rn(of_a.tensor_scale(group, false), of_a.tensor_scale(group, true)));
+}
+
+// A thread has four columns of its warpgroup's `tile`, which `i` counts as in `ColumnScales`.
+DEVICE void apply_tensor_scales(float (&acc)[2][MAX_ROWS / 2], const Quantized (&operands)[2], const Problem& p, const Tile& tile, u32 warp) {
+  if constexpr (FormatA::HAS_TENSOR_SCALE) {
+    const float first = operands[0].scales.tensor_scale(tile.group, false), second = operands[0].scales.tensor_scale(tile.group, true);
+#pragma unroll
+    for (u32 i = 0; i < 4; ++i) {
+      const u32 at = i / 2 * 64 + 16 * warp + i % 2 * 8 + lane_id() / 4, line = line_of(p, tile.col + at % WG_TILE_COLS, at / WG_TILE_COLS);
+      const float scale = A_MN_MAJOR || line >= p.cols * PRODUCT_HALVES / 2 ? second : first;
+#pragma unroll
+      for (u32 row = 0; row < MAX_ROWS / 4; ++row) acc[i / 2][row / 2 * 4 + i % 2 * 2 + row % 2] *= scale;
+    }
+  }
+  if constexpr (FormatB::HAS_TENSOR_SCALE) multiply(acc, operands[1].scales.tensor_scale(tile.group, false));
 }

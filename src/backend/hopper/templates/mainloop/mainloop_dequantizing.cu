@@ -31,7 +31,13 @@ DEVICE void dequantize_tile(const Operands& operands, const Problem& p, const Wo
 struct Mainloop : Mainloop16Bit {
   using Mainloop16Bit::Mainloop16Bit;
 
-  DEVICE void mma(Accumulators& acc) const { Mainloop16Bit::mma(acc), apply_tensor_scales(acc, operands.quantized, tile.group); }
+  DEVICE void mma(Accumulators& acc) const {
+    const Scales& of_a = operands.quantized[0].scales;
+    Mainloop16Bit::mma(acc, [&](u32 k_tile) {
+      if (starts_second_half(of_a, p, k_tile)) wgmma_wait_all(acc), rescale_first_half(acc, of_a, tile.group);
+    });
+    apply_tensor_scales(acc, operands.quantized, p, tile, warp);
+  }
 
   static DEVICE void extra_warpgroup(const Operands& operands, const Problem& p, u32 rank, u32) {
     for (u32 number = 0;; ++number) {

@@ -126,6 +126,6 @@ struct Mainloop : RegisterMainloop {
     order_arrive(consumer ^ 1);
     wgmma_wait_all(acc);
     release(p, stage - 1);
-    apply_tensor_scales(acc, operands.quantized, tile.group);
+    apply_tensor_scales(acc, operands.quantized, p, tile, warp);
   }
 };

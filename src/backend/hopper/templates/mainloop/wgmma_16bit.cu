@@ -33,7 +33,10 @@ DEVICE void wgmma_wait_previous() { asm volatile("wgmma.wait_group.sync.aligned 
 struct Mainloop16Bit : RegisterMainloop {
   using RegisterMainloop::RegisterMainloop;
 
-  DEVICE void mma(Accumulators& acc) const {
+  DEVICE void mma(Accumulators& acc) const { mma(acc, [](u32) {}); }
+
+  // `before` runs ahead of each k-tile, while the MMAs of the one before may be in flight.
+  template <class Before> DEVICE void mma(Accumulators& acc, Before before) const {
     const u32 halves = halves_at(p, tile.col);
     const u32 k_tiles = work.k_tiles(p), bytes = stage_bytes(work.height());
     const u32 shape = (2 - halves) * (MAX_ROWS / HEIGHT_STEP) + work.height() / HEIGHT_STEP - 1;
@@ -41,6 +44,7 @@ struct Mainloop16Bit : RegisterMainloop {
     __builtin_assume(k_tiles > 0);
 #pragma unroll 1
     for (u32 k_tile = 0; k_tile < k_tiles; ++k_tile, ++stage, offset += bytes) {
+      before(k_tile);
       if (offset + bytes > PIPELINE_BYTES) offset = 0;
       // A weight gradient's K is a group's size, and so is short. It skips the k-steps of its last k-tile that are all zeros.
       const u32 k_steps = min(max(ceil_div(work.k(p) - k_tile * BLOCK_K, 16), 1), 4);

@@ -41,9 +41,10 @@ struct Mainloop {
       const u32 stage = pipeline + reader.stage;
       cp_async_wait<0>(), dequantizers.dequantize(k_tile, stage, tile.rows, [] {}), __syncthreads();
       if (k_tile + 1 < k_tiles) load_k_tile(k_tile + 1, reader.vacant());
+      if (starts_second_half(operands.quantized[0].scales, p, k_tile)) rescale_first_half(acc, operands.quantized[0].scales, tile.group);
       mma_k_tile(acc, reader, stage + STAGE_BYTES - SCALE_BYTES, tile.rows);
     }
-    apply_tensor_scales(acc, operands.quantized, work.tile.group);
+    apply_tensor_scales(acc, operands.quantized, p, tile, warp);
   }
 
   static DEVICE auto fragments(const Accumulators& acc) {
