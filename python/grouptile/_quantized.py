@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from . import _native
 from ._core.tensors import Composite, require_memory, require_number, require_tensor, resolved
@@ -20,14 +21,18 @@ _DTYPES = {
     "f32": (torch.float32,),
 }
 _MXFP4_BLOCK_BYTES = 16
+_PART_NAMES = ("values", "scales", "tensor_scale")
 
 
-@dataclass(frozen=True, eq=False, init=False)
-class Quantized(Composite):
+@dataclass(eq=False, init=False)
+class Quantized(Composite, nn.Module):
     """Low-precision values and their scales. An element stands for `value * scale`, times `tensor_scale` in nvfp4.
 
     It wraps tensors on any device without a copy, and checks their shapes and types. The `values` of mxfp4 may also
     come as gpt-oss stores them, `[..., blocks, 16]`.
+
+    As an attribute of a module, it moves with that module and is in its `state_dict`. The parts are not registered
+    as buffers, which DDP would broadcast at every step and mixed precision would cast.
     """
 
     format: str
@@ -44,7 +49,7 @@ class Quantized(Composite):
         if format == "mxfp4" and values.ndim > 2 and values.shape[:-1] == scales.shape:
             values = _blocks_joined(values)
         tensor_scale = checked_tensor_scale(tensor_scale, values.device)
-        parts = {"values": values, "scales": scales} | ({} if tensor_scale is None else {"tensor_scale": tensor_scale})
+        parts = {name: part for name, part in zip(_PART_NAMES, (values, scales, tensor_scale)) if part is not None}
         for name, part in parts.items():
             if part.device != values.device:
                 raise ValueError(f"`{name}` is on {part.device}; expected {values.device}, where `values` is")
@@ -54,11 +59,29 @@ class Quantized(Composite):
         vars(self).update(vars(Quantized._of(format, list(parts.values()))))
 
     @classmethod
+    def from_modelopt(cls, weight: Tensor, weight_scale: Tensor, weight_scale_2: Tensor) -> Quantized:
+        """NVFP4 as NVIDIA's Model Optimizer stores it, where the global scale is a factor.
+
+        The tensors are those of one matrix, or stacks of them. If gate and up are joined along the rows, the global
+        scales may have a last dimension of 2, with gate's and up's.
+        """
+        return cls("nvfp4", weight, weight_scale, _global_scales("weight_scale_2", weight_scale_2, weight))
+
+    @classmethod
+    def from_compressed_tensors(
+        cls, weight_packed: Tensor, weight_scale: Tensor, weight_global_scale: Tensor
+    ) -> Quantized:
+        """The same for NVFP4 as compressed-tensors stores it, where the global scale is a divisor."""
+        divisors = _global_scales("weight_global_scale", weight_global_scale, weight_packed)
+        return cls("nvfp4", weight_packed, weight_scale, divisors.reciprocal())
+
+    @classmethod
     def _of(cls, format: str, parts: Sequence[Tensor]) -> Quantized:
         """Wraps parts that are known to fit, and that may have no memory."""
         (value_dtype, *_), (scale_dtype, *_) = dtypes_of(format)
         values, scales, *tensor_scale = parts
         quantized = cls.__new__(cls)
+        nn.Module.__init__(quantized)
         vars(quantized).update(
             format=format,
             values=values if values.dtype == value_dtype else values.view(value_dtype),
@@ -99,21 +122,84 @@ class Quantized(Composite):
         """The same values and scales, through which no gradient passes."""
         return Quantized._of(self.format, self.parts)
 
-    def to(self, device: torch.device | str | int) -> Quantized:
-        """The same values and scales on `device`."""
+    def to(self, device: torch.device | str | int) -> Quantized:  # type: ignore[override]
+        """The same values and scales on `device`. Like a tensor, it stays where it is itself."""
+        return self._moved(lambda part: part.to(torch.device(device)))
+
+    def cuda(self, device: torch.device | int | None = None) -> Quantized:
+        return self._moved(lambda part: part.cuda(device))
+
+    def cpu(self) -> Quantized:
+        return self._moved(Tensor.cpu)
+
+    def _moved(self, move: Callable[[Tensor], Tensor]) -> Quantized:
         require_memory("self", self)
-        moved = Quantized._of(self.format, [part.to(torch.device(device)) for part in self.parts])
+        moved = Quantized._of(self.format, [move(part) for part in self.parts])
         if (handle := self._handle) is None:
             return moved
         return moved._with_handle(straight_through(handle, lambda: moved._new_handle(handle.dtype)))
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Quantized:
+        """Follows the module that holds it to another device, but not to another type."""
 
-class Transposed(Composite):
+        def move(part: Tensor) -> Tensor:
+            bits = part.view(torch.uint8 if part.itemsize == 1 else torch.int32)  # `Module.to` casts only floats
+            moved = fn(bits)
+            return moved.view(part.dtype) if moved.dtype == bits.dtype else part.to(moved.device)
+
+        vars(self).update(self._moved(move).__getstate__())
+        return self
+
+    def _as_buffers(self) -> nn.Module:
+        module = nn.Module()
+        for name, part in zip(_PART_NAMES, self.parts):
+            module.register_buffer(name, part.detach())
+        return module
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        self._as_buffers()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], strict: bool, *reports: list[str]
+    ) -> None:
+        *_, errors = reports
+        stored = {name: state_dict[prefix + name] for name in _PART_NAMES if prefix + name in state_dict}
+        if not stored and "version" not in metadata and not self.values.is_meta:  # as grouptile 0.1.0 saved a module
+            warnings.warn(f"the state dict has no `{prefix}values`, so that Quantized stays as it is", stacklevel=2)
+            return
+        for name, part in zip(_PART_NAMES, self.parts):
+            if (dtype := getattr(stored.get(name), "dtype", part.dtype)) != part.dtype:
+                errors.append(f"`{prefix}{name}` has type {dtype}; expected {part.dtype}, as {self.format} has")
+                return
+        module = self._as_buffers()
+        module._load_from_state_dict(state_dict, prefix, metadata, strict, *reports)
+        vars(self).update(module._buffers)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        nn.Module.__init__(self)
+        vars(self).update(state)
+
+
+class Transposed(Composite, nn.Module):
     """Stands in for `source.mT`."""
 
     def __init__(self, source: Quantized) -> None:
-        self.mT, self.ndim, self.parts = source, source.ndim, source.parts
+        super().__init__()
+        self.mT, self.ndim = source, source.ndim
         self.shape = (*source.shape[:-2], *source.shape[-2:][::-1])
+
+    @property
+    def parts(self) -> Sequence[Tensor]:  # type: ignore[override]
+        return self.mT.parts
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"mT": self.mT}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Transposed.__init__(self, state["mT"])
 
 
 class _StraightThrough(torch.autograd.Function):
@@ -182,6 +268,19 @@ def _blocks_joined(blocks: Tensor) -> Tensor:
             f"expected {_MXFP4_BLOCK_BYTES}, as mxfp4 has blocks of 1 x 32"
         )
     return blocks.flatten(-2)
+
+
+def _global_scales(name: str, scales: Tensor, weight: Tensor) -> Tensor:
+    """A checkpoint's global scales as a `tensor_scale`. Writers store one as [] or [1], so stacks may end in a 1."""
+    scales, stack = _held_as(name, scales, _DTYPES["f32"]).detach(), list(require_tensor("weight", weight).shape[:-2])
+    if list(scales.shape) not in ([], [1], stack, [*stack, 1], [*stack, 2]):
+        each = f", or {stack} with one for each matrix" if stack else ""
+        raise ValueError(
+            f"`{name}` has shape {list(scales.shape)}; expected one number{each}, or {[*stack, 2]} for gate and up"
+        )
+    if not scales.is_meta and (unusable := scales[~(scales.isfinite() & (scales > 0))]).numel():
+        raise ValueError(f"`{name}` holds {unusable[0].item()}; expected finite positive numbers")
+    return scales.squeeze(-1)
 
 
 def checked_tensor_scale(given: Tensor | float | None, device: torch.device) -> Tensor | None:
