@@ -7,5 +7,8 @@ import wrapt
 
 def install() -> None:
     wrapt.register_post_import_hook("grouptile.transformers._hooks:register", "transformers.integrations.moe")
+    wrapt.register_post_import_hook(
+        "grouptile.transformers._hooks:register_fp8", "transformers.integrations.finegrained_fp8"
+    )
     wrapt.register_post_import_hook("grouptile.transformers._hooks:extend_models", "transformers.modeling_utils")
     wrapt.register_post_import_hook("grouptile.transformers._hooks:extend_fusions", "transformers.fusion_mapping")

@@ -1,6 +1,7 @@
 """`experts_implementation="grouptile"` for Hugging Face transformers.
 
-No file here imports transformers, because `_hooks` is loaded while transformers is only partly imported.
+`_hooks` is loaded while transformers is only partly imported. So no file here imports transformers but `_quantizers`,
+which is not loaded before a checkpoint is.
 """
 
 from ._activation import Activation

@@ -14,6 +14,7 @@ from .._epilogue import bound
 from .._trace.calls import require_layout
 from ..nn._learnable import LearnableInputs, learnable_dtype
 from ._layers import device_of, sizes_of
+from ._weights import like_plain
 
 Value = Tensor | float
 
@@ -105,7 +106,7 @@ def activation_for(
 
     groups, _, ffn = sizes_of(layer)
     extents = {"group": groups, "col": ffn, "2*col": 2 * ffn}
-    like = torch.empty(0, dtype=layer.down_proj.dtype, device=device_of(layer))
+    like = torch.empty(0, dtype=like_plain(layer, "down_proj").dtype, device=device_of(layer))
     activation = make(act).train(layer.training)
     for name, value in learnable.items():
         if name in act.inputs:

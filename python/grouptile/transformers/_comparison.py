@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from ._activation import has_epilogue
-from ._layers import sizes_of
+from ._layers import is_experts, sizes_of
+from ._weights import is_quantized, like_plain, weight_names
 
 _SCALES = (0.05, 1.0, 30.0)  # of the tokens: where an epsilon counts, where activations curve, and where they clamp
 _TOKENS, _TOP, _HIDDEN, _FFN = 2, 2, 16, 12
@@ -64,7 +65,7 @@ def _relative_error(layer: Any, ours: Callable[..., Tensor]) -> float:
 
 
 def _small_copy(module: nn.Module, smaller: Mapping[int, int], generator: torch.Generator) -> Any:
-    """The module without its hooks, with each size made `smaller`, and with random tensors."""
+    """The module without its hooks, with each size made `smaller`, and with random, unquantised tensors."""
 
     def shrunk(value: Any) -> Any:
         if isinstance(value, nn.Module):
@@ -81,6 +82,8 @@ def _small_copy(module: nn.Module, smaller: Mapping[int, int], generator: torch.
     members: dict[str, Any] = vars(module) | module._parameters | module._buffers | module._modules
     # A parametrisation keeps the shape of its tensor, and computing it could launch a kernel.
     members |= {name: each.original for name, each in members.pop("parametrizations", {}).items()}
+    if is_experts(module):
+        members |= {name: like_plain(module, name) for name in weight_names(module) if is_quantized(module, name)}
     for name in sorted(members.keys() - vars(small).keys() - {"forward"}):
         vars(small)[name] = None if name == "act_fn" and has_epilogue(module) else shrunk(members[name])
     if hasattr(getattr(module, "config", None), "_experts_implementation"):

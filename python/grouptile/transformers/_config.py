@@ -38,6 +38,14 @@ def configs_in(config: Any) -> list[Any]:
     return [config, *(each for inner in _sub_configs(config).values() for each in configs_in(inner))]
 
 
+def selects_grouptile(config: Any) -> bool:
+    """Whether a model that is built from `config` will ask for grouptile, by name or for the sake of a record."""
+    return any(
+        each._experts_implementation == "grouptile" or (each._experts_implementation is None and record_of(each))
+        for each in configs_in(config)
+    )
+
+
 def _sub_configs(config: Any) -> dict[str, Any]:
     found = {key: getattr(config, key, None) for key in config.sub_configs}
     return {key: inner for key, inner in found.items() if hasattr(inner, "sub_configs")}

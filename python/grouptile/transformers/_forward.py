@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,10 +14,12 @@ import grouptile as gt
 
 from ._activation import has_epilogue
 from ._comparison import compare_with_own_forward
+from ._weights import Weight, plain_weight, precision_for, weight_names, weight_of
 
 # No flag says what an activation or a gate computes, so each is known by its full name. A subclass is not.
 _DEFAULT_GATE = "transformers.integrations.moe._default_apply_gate"
 _GPT_OSS_GATE = "transformers.models.gpt_oss.modeling_gpt_oss.GptOssExperts._apply_gate"
+_FP8_GATE = "transformers.integrations.finegrained_fp8.FP8Experts._apply_gate"  # the default, but for a `limit`
 _GATED = {
     "torch.nn.functional.silu": "swiglu",
     "torch.nn.modules.activation.SiLU": "swiglu",
@@ -47,27 +50,34 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
         built_in = _checked_built_in(module)
     # `act_fn` is called, not read, as sharding, offloading and PEFT supply its parameters during the call.
     act = module.act_fn(hidden_states.device) if built_in is None else built_in
-    return _moe(module, act, module.__dict__.get("_grouptile_precision"), hidden_states, top_k_index, top_k_weights)
+    precision = module.__dict__.get("_grouptile_precision")
+    return _moe(module, weight_of, act, precision, hidden_states, top_k_index, top_k_weights)
 
 
 def _moe(
-    module: Any, act: gt.Epilogue | gt.Bound, precision: str | None, tokens: Tensor, ids: Tensor, weights: Tensor
+    module: Any,
+    read: Callable[[Any, str], Weight],
+    act: gt.Epilogue | gt.Bound,
+    precision: str | None,
+    tokens: Tensor,
+    ids: Tensor,
+    weights: Tensor,
 ) -> Tensor:
     if act is gt.clamped_swiglu:  # gpt-oss's own gate; one from `set_activation` arrives bound
         act = gt.clamped_swiglu(alpha=module.alpha, limit=module.limit)
-    first = "gate_up_proj" if module.has_gate else "up_proj"
-    w1, w2 = getattr(module, first), module.down_proj
+    first, second = weight_names(module)
+    w1, w2 = read(module, first), read(module, second)
     y: Tensor = gt.moe(
         tokens,
-        w1.mT if module.is_transposed else w1,
-        w2.mT if module.is_transposed else w2,
+        w1,
+        w2,
         ids,
         weights,
         act,
         bias1=getattr(module, f"{first}_bias") if module.has_bias else None,
         bias2=module.down_proj_bias if module.has_bias else None,
         pairs="interleave:1" if module.has_gate and not module.is_concatenated else "halves",
-        precision=precision,
+        precision=precision or precision_for(w1),
     )
     return y
 
@@ -95,7 +105,7 @@ def _check(module: Any) -> gt.Epilogue | None:
     built_in = _built_in(module)
     # The comparison puts SiLU in the place of an epilogue, which the module's own forward cannot run.
     act = built_in or (gt.swiglu if module.has_gate else gt.silu)
-    compare_with_own_forward(module, lambda small, *routed: _moe(small, act, None, *routed))
+    compare_with_own_forward(module, lambda small, *routed: _moe(small, plain_weight, act, None, *routed))
     return built_in
 
 
@@ -120,6 +130,8 @@ def _built_in(module: Any) -> gt.Epilogue | None:
     gate = _full_name(owner._apply_gate) if module.has_gate else _DEFAULT_GATE
     if gate == _GPT_OSS_GATE:
         return gt.clamped_swiglu
+    if gate == _FP8_GATE and module.limit is None:
+        gate = _DEFAULT_GATE
     known = _GATED if module.has_gate else _PLAIN
     name = _full_name(type(act_fn) if isinstance(act_fn, nn.Module) else act_fn)
     if gate != _DEFAULT_GATE or name not in known:

@@ -1,8 +1,8 @@
 """Everything that grouptile changes in transformers. Each public function runs once a module of it is imported.
 
-The table of experts implementations is a public extension point. There is none for adding to a model as it is built,
-loaded or saved, or for refusing a model, so those methods are wrapped. A model that does not use grouptile passes
-through them unchanged.
+The tables of experts implementations are public extension points. There is none for adding to a model as it is built,
+loaded or saved, for replacing a quantiser, or for refusing a model, so those methods are wrapped. A model that does not
+use grouptile passes through them unchanged.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import sys
 import traceback
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import wrapt
@@ -21,9 +22,17 @@ from ._layers import device_of, experts_of, is_experts
 
 Method = Callable[..., Any]
 
+# transformers chooses a quantiser where the model's config is out of sight, and at once lets it change the settings.
+_replace_quantizer: ContextVar[Method] = ContextVar("grouptile_replace_quantizer", default=lambda theirs: theirs)
+
 
 def register(moe: Any) -> None:
     moe.ALL_EXPERTS_FUNCTIONS.register("grouptile", experts_forward)
+
+
+def register_fp8(finegrained_fp8: Any) -> None:
+    if hasattr(finegrained_fp8, "ALL_FP8_EXPERTS_FUNCTIONS"):  # a transformers from before it must still import
+        finegrained_fp8.ALL_FP8_EXPERTS_FUNCTIONS.register("grouptile", experts_forward)
 
 
 def extend_models(modeling_utils: Any) -> None:
@@ -41,6 +50,7 @@ def extend_models(modeling_utils: Any) -> None:
     def select(method: Method, model: Any, args: Any, kwargs: Any) -> None:
         choice = args[0] if args else kwargs.get("experts_implementation")
         layers = experts_of(model) if "grouptile" in (choice.values() if isinstance(choice, dict) else [choice]) else []
+        _refuse_to_leave(model, choice)
         method(*args, **kwargs)
         if choice == "grouptile":  # transformers skips a model whose class is defined apart from its experts
             for layer in layers:
@@ -65,6 +75,36 @@ def extend_models(modeling_utils: Any) -> None:
     def save(method: Method, model: Any, args: Any, kwargs: Any) -> Any:
         with _config.recorded(model):
             return method(*args, **kwargs)
+
+    @wrapt.patch_function_wrapper(modeling_utils, "get_hf_quantizer")
+    def load_for_grouptile(function: Method, _: None, args: Any, kwargs: Any) -> Any:
+        if not _config.selects_grouptile(args[0]):
+            return function(*args, **kwargs)
+        from ._quantizers import check_method, in_place_of
+
+        check_method(*args[:2])
+        token = _replace_quantizer.set(in_place_of)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _replace_quantizer.reset(token)
+
+    @wrapt.patch_function_wrapper("transformers.quantizers.auto", "AutoHfQuantizer.from_config")
+    def choose_quantizer(method: Method, _: type, args: Any, kwargs: Any) -> Any:
+        return _replace_quantizer.get()(method(*args, **kwargs))
+
+
+def _refuse_to_leave(model: Any, choice: Any) -> None:
+    """No other implementation reads MXFP4 as the checkpoint has it."""
+    if isinstance(choice, dict):
+        choice = choice.get("", model.config._experts_implementation)
+    if choice != "grouptile" and any(
+        hasattr(layer, "down_proj_blocks") for layer in filter(is_experts, model.modules())
+    ):
+        raise ValueError(
+            f"`{type(model).__name__}` has MXFP4 experts that only grouptile can run; "
+            f"load it again with `experts_implementation={choice!r}`"
+        )
 
 
 def _refuse_if_unused(model: Any, base: type) -> None:

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ._weights import like_plain
+
 
 def is_experts(module: Any) -> bool:
     return hasattr(module, "has_gate") and hasattr(module, "_apply_gate")
@@ -29,11 +31,11 @@ class Sizes(NamedTuple):
 
 
 def sizes_of(layer: Any) -> Sizes:
-    groups, rows, cols = layer.down_proj.shape
+    groups, rows, cols = like_plain(layer, "down_proj").shape
     return Sizes(groups, cols, rows) if layer.is_transposed else Sizes(groups, rows, cols)
 
 
 def device_of(layer: Any) -> torch.device:
     """Where the layer computes. accelerate keeps offloaded weights on the meta device between calls."""
     offloaded_from = getattr(getattr(layer, "_hf_hook", None), "execution_device", None)
-    return torch.device(layer.down_proj.device if offloaded_from is None else offloaded_from)
+    return torch.device(like_plain(layer, "down_proj").device if offloaded_from is None else offloaded_from)
