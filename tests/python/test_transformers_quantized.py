@@ -18,7 +18,7 @@ from transformers.trainer_utils import validate_quantization_for_training
 import grouptile as gt
 from grouptile.transformers import set_activation
 from grouptile.transformers._dense import fp8_linear_forward
-from grouptile.transformers._quantizers import check_method
+from grouptile.transformers._quantizers import Fp8Quantizer, check_method
 from layers import assert_identical, with_gradients
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -294,6 +294,15 @@ def test_an_adapter_that_would_be_rounded_into_fp8_weights_is_refused(tmp_path):
     model = get_peft_model(load(tmp_path), LoraConfig(target_modules=[], target_parameters=["mlp.experts.down_proj"]))
     with pytest.raises(ValueError, match="`down_proj` of `.*FP8Experts` is quantised, so an adapter"):
         model(torch.arange(20)[None])
+
+
+@pytest.mark.parametrize("flag", ["is_transposed", "is_concatenated", "has_post_expert_norm"])
+def test_experts_that_fp8_experts_cannot_stand_for_are_refused(flag):
+    model = build("qwen3_moe", "grouptile")
+    layer = experts_of(model)[1]
+    setattr(layer, flag, not getattr(layer, flag, False))
+    with pytest.raises(ValueError, match=f"`Qwen3MoeExperts` has `{flag}=.*`FP8Experts` does not keep"):
+        Fp8Quantizer(FineGrainedFP8Config()).preprocess_model(model)
 
 
 def test_fp8_weights_that_were_cast_are_refused(tmp_path):

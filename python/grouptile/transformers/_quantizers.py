@@ -21,7 +21,7 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 from . import _config
 from ._dense import fp8_linear_forward
 from ._layers import is_experts
-from ._weights import fp8_format, weight_names
+from ._weights import DEQUANTIZE_ADVICE, fp8_format, weight_names
 
 
 class Fp8Quantizer(FineGrainedFP8HfQuantizer):
@@ -32,7 +32,15 @@ class Fp8Quantizer(FineGrainedFP8HfQuantizer):
         fp8_format(self.quantization_config.weight_block_size, self.quantization_config.activation_scheme)
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        own = {name: layer for name, layer in model.named_modules() if is_experts(layer)}
         super()._process_model_before_weight_loading(model, **kwargs)
+        for name, layer in own.items():
+            for flag in ("is_transposed", "is_concatenated", "has_post_expert_norm"):
+                if getattr(model.get_submodule(name), flag, False) != (value := getattr(layer, flag, False)):
+                    raise ValueError(
+                        f"`{type(layer).__name__}` has `{flag}={value}`, which transformers' `FP8Experts` does not "
+                        f"keep; {DEQUANTIZE_ADVICE}"
+                    )
         _config.restore(model)  # on the experts that have just replaced the model's own
         for module in model.modules():
             if isinstance(module, FP8Linear):

@@ -19,7 +19,7 @@ from .._quantized import Quantized
 
 Weight = Tensor | Quantized
 
-_ADVICE = "load the model with `dequantize=True` in its `quantization_config`"
+DEQUANTIZE_ADVICE = "load the model with `dequantize=True` in its `quantization_config`"
 _FP8_FORMATS = {(128, 128): "fp8_128x128", (1, 32): "mxfp8"}
 
 
@@ -65,7 +65,7 @@ def _quantized_weight(layer: Any, name: str) -> Quantized:
     if is_parametrized(layer, name):
         raise ValueError(
             f"`{name}` of `{type(layer).__name__}` is quantised, so an adapter or a parametrisation cannot change it; "
-            + _ADVICE
+            + DEQUANTIZE_ADVICE
         )
     if hasattr(layer, f"{name}_blocks"):
         return Quantized("mxfp4", getattr(layer, f"{name}_blocks"), getattr(layer, f"{name}_scales"))
@@ -74,7 +74,7 @@ def _quantized_weight(layer: Any, name: str) -> Quantized:
     if name == "gate_up_proj" and weight.format == "fp8_128x128" and (ffn := weight.shape[1] // 2) % 128:
         raise ValueError(
             f"`{type(layer).__name__}` has {ffn} rows each of gate and up, so one block of 128 x 128 would hold both; "
-            + _ADVICE
+            + DEQUANTIZE_ADVICE
         )
     return weight
 
@@ -97,9 +97,12 @@ def block_scaled(layer: Any, values: Tensor, scales: Tensor) -> Quantized:
 def fp8_format(block_size: Any, activation_scheme: str) -> str:
     """The format that these settings of a `FineGrainedFP8Config` stand for."""
     if activation_scheme != "dynamic":
-        raise ValueError(f'grouptile does not run FP8 with `activation_scheme="{activation_scheme}"`; {_ADVICE}')
+        raise ValueError(
+            f'grouptile does not run FP8 with `activation_scheme="{activation_scheme}"`; {DEQUANTIZE_ADVICE}'
+        )
     if (format := _FP8_FORMATS.get(block_size and tuple(block_size))) is None:
         raise ValueError(
-            f"grouptile runs FP8 in blocks of 128 x 128 or 1 x 32, and `weight_block_size` is {block_size}; " + _ADVICE
+            f"grouptile runs FP8 in blocks of 128 x 128 or 1 x 32, and `weight_block_size` is {block_size}; "
+            + DEQUANTIZE_ADVICE
         )
     return format
