@@ -27,7 +27,9 @@ fn complaint(line: &str, status: i32) -> String {
 fn check_prints_each_signature() {
     assert_eq!(printed(&["check", "examples/mish.gt"]), "mish(acc[row, col]) -> h[row, col]\n");
     assert_eq!(printed(&["check", "tests/python/stored/polynorm-0.1.0.gt"]).lines().count(), 2);
-    assert!(printed(&words("check tests/python/stored/polynorm-0.1.0.gt --epilogue polynorm")).starts_with("polynorm(x["));
+    assert!(
+        printed(&words("check tests/python/stored/polynorm-0.1.0.gt --epilogue polynorm")).starts_with("polynorm(x[")
+    );
 }
 
 #[test]
@@ -211,8 +213,13 @@ fn emit_and_schedule_show_the_stages() {
 #[test]
 fn run_checks_every_kernel_and_example() {
     let kernels = ["fc1", "fc2", "dact", "dx", "dw1", "dw2"].map(|kernel| format!("swiglu --kernel {kernel}"));
-    let others =
-        ["examples/snake.gt --dtype f16", "examples/statistics.gt", "examples/polynorm.gt", "examples/dropout.gt", "examples/sub_ln.gt --kernel dact"];
+    let others = [
+        "examples/snake.gt --dtype f16",
+        "examples/statistics.gt",
+        "examples/polynorm.gt",
+        "examples/dropout.gt",
+        "examples/sub_ln.gt --kernel dact",
+    ];
     for options in kernels.iter().map(String::as_str).chain(others) {
         let stdout = printed(&words(&format!("run {options} {SMALL}")));
         assert!(stdout.contains(" ran on the ") && stdout.contains(" TFLOP/s\n"), "{stdout}");

@@ -131,6 +131,29 @@ fn row_statistics_and_random_numbers_are_fast() {
 }
 
 #[test]
+fn a_low_rank_product_is_fast_in_every_mainloop() {
+    let expert = Epilogue::pick(Epilogue::built_in(), Some("swiglu")).unwrap().expert().unwrap();
+    let plain = [Epilogue::linear(), expert.keeping_product(), expert.fused_backward().unwrap().epilogue];
+    let plain = plain.iter().map(|epilogue| (epilogue.name().to_owned(), support::outline(epilogue, 2, 8, 8)));
+    let is_chosen = |name: &str| name.starts_with("mxfp4_weights") || name == "fp8_block_swiglu_fc1";
+    let calls = plain.chain(support::quantized::calls().into_iter().filter(|(name, _)| is_chosen(name)));
+    let mut kernels = Vec::new();
+    for (name, call) in calls {
+        let mut shapes = std::collections::HashMap::new();
+        call.try_map(|name, tensor| Ok(tensor.with_data(shapes.insert(name.to_owned(), tensor.shape.clone())))).unwrap();
+        let factor = |shape: &[usize]| Tensor::new((), DType::Bf16, shape);
+        let (rows, cols) = (factor(&[shapes["x"][0], 16]), factor(&[shapes["w"][0], shapes["w"][1], 16]));
+        for (arch, backend) in [(HOPPER, "backend hopper"), ("sm_80", "backend portable")] {
+            let mut call = call.clone().plus_low_rank(rows.clone(), cols.clone());
+            call.options.arch = arch.parse().unwrap();
+            call.options.schedule = Some(Epilogue::linear().parse_schedule(backend).unwrap().into());
+            kernels.push((format!("{arch} {name}"), Plan::new(&call).unwrap().emit()));
+        }
+    }
+    assert_fast(&kernels);
+}
+
+#[test]
 fn the_cuda_is_as_recorded() {
     for (name, cuda) in snapshots() {
         support::snapshot("cuda", &name, &cuda);

@@ -1,6 +1,6 @@
 //! Checks a call's names, types and shapes against each other.
 
-use super::{Argument, Call, Operand, Operands, Pairs, Wanted, offsets, operand};
+use super::{Argument, Call, LowRank, Operand, Operands, Pairs, Wanted, offsets, operand};
 use crate::common::determinism;
 use crate::common::environment::Environment;
 use crate::common::error::{hint, refuse};
@@ -61,6 +61,7 @@ impl<'a, D> Checked<'a, D> {
         checked.inputs = checked.bind_inputs()?;
         checked.choose_outputs()?;
         check_seed(call, sizes.rows)?;
+        check_low_rank(call, sizes)?;
 
         if let Some(offsets) = call.group_offsets.as_ref().filter(|offsets| offsets.len() != sizes.groups) {
             refuse!(Argument, "{} matrices are listed; expected {}, one for each group", offsets.len(), sizes.groups);
@@ -229,6 +230,24 @@ fn check_seed<D>(call: &Call<D>, rows: usize) -> Result<()> {
         }
         _ => Ok(()),
     }
+}
+
+fn check_low_rank<D>(call: &Call<D>, sizes: Sizes) -> Result<()> {
+    let Some(LowRank { rows, cols }) = &call.low_rank else { return Ok(()) };
+    if !matches!(call.operands, Operands::Linear { .. }) {
+        refuse!(Argument, "a low-rank product can only be added to that of `Call::linear`");
+    }
+    let ([count, rank], found) = (extents("rows", rows, "[rows, rank]")?, extents("b", cols, "[groups, n, rank]")?);
+    let expected = [sizes.groups, sizes.cols * call.epilogue.inputs()[0].axes.halves(), rank];
+    if count != sizes.rows || found != expected {
+        let (name, rows) = (call.names[1], [sizes.rows, rank]);
+        refuse!(
+            Argument,
+            "the low-rank factors beside `{name}` have shapes {:?} and {found:?}; expected {rows:?} and {expected:?}",
+            [count, rank]
+        );
+    }
+    same_type(("rows", rows), ("b", cols)).map(drop)
 }
 
 fn lines<D>(call: &Call<D>, environment: Environment) -> ScheduleOptions {

@@ -27,6 +27,7 @@ pub struct Call<D> {
     /// The distance in bytes of each group's matrix from its tensor's address, if they are not stacked.
     pub(crate) group_offsets: Option<Vec<usize>>,
     pub(crate) gather: Option<Gather<D>>,
+    pub(crate) low_rank: Option<LowRank<D>>,
     /// For a row GEMM after a routing: the `[tokens, top]` ids, which were written before the kernel ahead of it began.
     /// They are only a hint of the weights that it will read.
     pub(crate) chosen: Option<Tensor<D>>,
@@ -70,6 +71,13 @@ pub(crate) struct Gather<D> {
     pub index: Tensor<D>,
 }
 
+/// See [`Call::plus_low_rank`].
+#[derive(Clone, Debug)]
+pub(crate) struct LowRank<D> {
+    pub rows: Tensor<D>,
+    pub cols: Tensor<D>,
+}
+
 #[derive(Clone, Debug)]
 pub(crate) enum Argument<D> {
     Number(f64),
@@ -110,6 +118,7 @@ impl<D> Call<D> {
             wanted: None,
             group_offsets: None,
             gather: None,
+            low_rank: None,
             chosen: None,
             seed: None,
             choices: None,
@@ -138,7 +147,7 @@ impl<D> Call<D> {
     /// To accumulate, pass the earlier value as the contiguous input `onto`; on the GPU it may be the output's own
     /// buffer. For a gradient laid out as `[groups, k, n]`, swap the operands.
     pub fn wgrad(dy: Tensor<D>, x: Tensor<D>, offs: Tensor<D>) -> Self {
-        Self::new(Epilogue::wgrad(), Operands::Wgrad { dy, x }, Some(offs))
+        Self::new(Epilogue::accumulating(), Operands::Wgrad { dy, x }, Some(offs))
     }
 
     /// The epilogue alone, over `stored[rows, n]`. Without `offs`, all rows are one group.
@@ -156,6 +165,12 @@ impl<D> Call<D> {
     pub fn number(mut self, name: &str, number: f64) -> Self {
         self.inputs.push((name.to_owned(), Argument::Number(number)));
         self
+    }
+
+    /// Adds `rows @ cols[group].T` to the product before the epilogue, for `rows[rows, rank]` and
+    /// `cols[groups, n, rank]`. They have one type, and are never quantised.
+    pub fn plus_low_rank(self, rows: Tensor<D>, cols: Tensor<D>) -> Self {
+        Self { low_rank: Some(LowRank { rows, cols }), ..self }
     }
 
     /// Gives the seed of `uniform()`, as one i64. It is a tensor so that a replayed graph can draw new numbers.
@@ -226,6 +241,12 @@ impl<D> Call<D> {
             Some(Gather { side, index }) => Some(Gather { side: *side, index: convert("index", index)? }),
             None => None,
         };
+        let low_rank = match &self.low_rank {
+            Some(LowRank { rows, cols }) => {
+                Some(LowRank { rows: convert("projected", rows)?, cols: convert("b", cols)? })
+            }
+            None => None,
+        };
         let mut optional =
             |name, tensor: &'a Option<_>| tensor.as_ref().map(|tensor| convert(name, tensor)).transpose();
         let chosen = optional("topk_ids", &self.chosen)?;
@@ -241,6 +262,7 @@ impl<D> Call<D> {
             names,
             group_offsets,
             gather,
+            low_rank,
             chosen,
             seed,
             choices,
@@ -256,7 +278,14 @@ impl<D> Call<D> {
 
     /// The same call without its GEMM, whose product has been stored.
     pub(crate) fn over(self, product: Tensor<D>) -> Self {
-        Self { operands: Operands::Stored(product), group_offsets: None, gather: None, chosen: None, ..self }
+        Self {
+            operands: Operands::Stored(product),
+            group_offsets: None,
+            gather: None,
+            low_rank: None,
+            chosen: None,
+            ..self
+        }
     }
 
     /// All that it reads.

@@ -57,6 +57,8 @@ pub struct KernelKey {
     pub pointer_array: bool,
     /// The operand whose rows the kernel gathers.
     pub gathers: Option<Side>,
+    /// The type of the factors of a low-rank product that is added to the GEMM's.
+    pub low_rank: Option<DType>,
     /// Whether the groups have so few rows that the kernel's time is that of reading its weights, as in decoding.
     pub small_batch: bool,
     pub trace: bool,
@@ -86,6 +88,11 @@ impl KernelKey {
         let dtype = if checked.formats == [None; 2] { checked.dtype } else { DType::Bf16 };
         if dtype == DType::F64 || dtype == DType::F32 && form != Form::Stored {
             refuse!(Type, "`{operand}` has type {dtype}; expected bf16 or f16 on the GPU");
+        }
+
+        let low_rank = call.low_rank.as_ref().map(|factors| factors.rows.dtype);
+        if let Some(dtype) = low_rank.filter(|dtype| !matches!(dtype, DType::Bf16 | DType::F16)) {
+            refuse!(Type, "the low-rank factors have type {dtype}; expected bf16 or f16 on the GPU");
         }
 
         let is_native = |pairs| matches!(pairs, Pairs::Interleave(block) if matches!(block.get(), 1 | 32));
@@ -146,6 +153,7 @@ impl KernelKey {
             lines,
             pointer_array,
             gathers,
+            low_rank,
             small_batch: call.chosen.is_some() && checked.sizes.rows <= Self::SMALL_BATCH_ROWS * checked.sizes.groups,
             trace: call.options.trace,
         };

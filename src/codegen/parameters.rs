@@ -19,6 +19,7 @@ pub enum Argument {
     Broadcast(usize),
     Reduction(usize),
     Random,
+    LowRank,
 }
 
 /// The fields of `Arguments` that depend on the epilogue, with their names.
@@ -42,6 +43,7 @@ pub fn argument_fields(plan: &Plan) -> Vec<(String, Argument)> {
         fields.push((format!("{}_reduction", outputs[reduced.output]), Argument::Reduction(at)));
     }
     fields.extend(epilogue.is_random().then(|| ("random".to_owned(), Argument::Random)));
+    fields.extend(plan.key.low_rank.map(|_| ("low_rank".to_owned(), Argument::LowRank)));
     fields
 }
 
@@ -53,6 +55,7 @@ fn arguments(plan: &Plan) -> Struct {
         Argument::Broadcast(_) => broadcast().into(),
         Argument::Reduction(_) => Pointer("float"),
         Argument::Random => random().into(),
+        Argument::LowRank => low_rank().into(),
     };
     let fields = argument_fields(plan).into_iter();
     fields
@@ -88,6 +91,13 @@ fn random() -> Struct {
         "rows",
         "null, or the number that each row draws with",
     )
+}
+
+fn low_rank() -> Struct {
+    Struct::new("LowRank")
+        .with(Pointer("const uint2"), "rows cols", "[rows, rank] and [groups, n, rank], in *quads* of four ranks")
+        .with(U32, "row_pitch col_pitch group_pitch", "")
+        .with(U32, "quads", "of a line, whose last is padded with zeros")
 }
 
 fn problem(plan: &Plan) -> Struct {

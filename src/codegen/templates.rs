@@ -19,7 +19,7 @@ impl Templates {
     pub fn with(own: &[(&str, &str)]) -> Self {
         let shared = embed! {
             "": base common problem shared_memory gemm tile_scheduler timeline prefetch register_accumulators find_tile;
-            "epilogue/": fragment math random aux_tensor reduce quantized_store epilogue epilogue_loop;
+            "epilogue/": fragment math random low_rank aux_tensor reduce quantized_store epilogue epilogue_loop;
             "quantized/": formats encode operands promote expand dequantizers;
             "helpers/": convert repack sum_slots compare quantize dequantize route combine;
         };

@@ -13,7 +13,7 @@ use std::ops::Range;
 use program::Memory;
 pub use program::execute;
 
-use crate::call::{Checked, Operands, group_ends};
+use crate::call::{Checked, LowRank, Operands, group_ends};
 use crate::common::environment::Environment;
 use crate::common::error::refuse;
 use crate::program::Program;
@@ -50,7 +50,12 @@ fn run_stage(call: &Call<&[u8]>) -> Result<Vec<(String, Tensor)>> {
             Operands::Linear { x, w } => {
                 let [of_x, of_w] = checked.formats;
                 let (x, w) = (formats::activations(x, of_x, &groups)?, formats::weights(w, of_w)?);
-                interpret::run(&checked, &product::linear(&x.view(), &w.view(), &groups)?.view(), &groups)
+                let mut product = product::linear(&x.view(), &w.view(), &groups)?;
+                if let Some(LowRank { rows, cols }) = &call.low_rank {
+                    let (first, second) = (product.view(), product::linear(rows, cols, &groups)?);
+                    product = Tensor::from_fn(first.dtype, &first.shape, |at| first.at(at) + second.view().at(at))?;
+                }
+                interpret::run(&checked, &product.view(), &groups)
             }
             Operands::Wgrad { dy, x } => {
                 let [of_dy, of_x] = checked.formats;

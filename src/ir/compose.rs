@@ -1,6 +1,6 @@
 //! Wraps an activation in what a training step adds to it.
 
-use super::{Along, Axes, Formula, Input, Node, Op, Output};
+use super::{Across, Along, Axes, Formula, Input, Node, Op, Output};
 
 impl Formula {
     /// The input through which the formula takes each row's routing weight, if it declares one.
@@ -63,6 +63,18 @@ impl Formula {
         self.rewritten(
             |graph, node| if let Node::Uniform(place) = node { Some(graph.uniform(first + place)) } else { None },
         )
+    }
+
+    /// The same where the product is only the second half of its pair. The first is one more input, at the end.
+    pub fn with_gate_apart(&self) -> Self {
+        let (gate, axes) = (self.inputs.len(), Axes { across: Across::Col, ..self.inputs[0].axes });
+        let mut apart = self.rewritten(|graph, node| {
+            let Node::Input { index: 0, half } = *node else { return None };
+            Some(graph.input([gate, 0][half], 0, axes))
+        });
+        apart.inputs[0].axes = axes;
+        apart.inputs.push(Input { name: self.names().fresh("gate"), axes, default: None });
+        apart
     }
 
     /// The same with the product as a last output, for the backward pass to read.

@@ -26,6 +26,7 @@ struct Inner {
     /// Every program of a layer asks for these, so each is derived once.
     expert: OnceLock<Epilogue>,
     keeping_product: OnceLock<Epilogue>,
+    with_gate_apart: OnceLock<Epilogue>,
     backward: OnceLock<Backward>,
     fused_backward: OnceLock<Backward>,
 }
@@ -62,8 +63,18 @@ impl Backward {
 impl Epilogue {
     fn new(formula: Formula, schedule: Schedule, source: Arc<Source>) -> Self {
         let identity = blake3::hash(formula.to_string().as_bytes());
-        let (expert, keeping_product, backward, fused_backward) = Default::default();
-        Self(Arc::new(Inner { formula, schedule, source, identity, expert, keeping_product, backward, fused_backward }))
+        let (expert, keeping_product, with_gate_apart, backward, fused_backward) = Default::default();
+        Self(Arc::new(Inner {
+            formula,
+            schedule,
+            source,
+            identity,
+            expert,
+            keeping_product,
+            with_gate_apart,
+            backward,
+            fused_backward,
+        }))
     }
 
     /// Checks text that holds one epilogue.
@@ -114,8 +125,13 @@ impl Epilogue {
         STEP[1].clone()
     }
 
-    pub(crate) fn wgrad() -> Self {
+    /// `acc + onto`, where `onto` is optional.
+    pub(crate) fn accumulating() -> Self {
         STEP[2].clone()
+    }
+
+    pub(crate) fn projection() -> Self {
+        STEP[3].clone()
     }
 
     /// Its name.
@@ -221,6 +237,10 @@ impl Epilogue {
         self.0.keeping_product.get_or_init(|| self.derived(self.formula().keeping_product())).clone()
     }
 
+    pub(crate) fn with_gate_apart(&self) -> Self {
+        self.0.with_gate_apart.get_or_init(|| self.derived(self.formula().with_gate_apart())).clone()
+    }
+
     /// The epilogue of one GEMM in a training step whose activation is this one, with this one's schedule.
     pub fn for_kernel(&self, kernel: Kernel) -> Result<Self> {
         let shared = match kernel {
@@ -244,7 +264,7 @@ impl Epilogue {
         }
     }
 
-    fn differentiated(&self, lead: Lead, rebuild: bool) -> Backward {
+    pub(crate) fn differentiated(&self, lead: Lead, rebuild: bool) -> Backward {
         let grad::Backward { formula, seeds, .. } = grad::derive(self.formula(), lead, rebuild);
         Backward { epilogue: self.derived(formula), seeds }
     }

@@ -157,6 +157,7 @@ fn arguments(
                 let [seed, rows] = [&checked.call.seed, &checked.call.choices].map(|given| Some(given.as_ref()?.data));
                 record! { seed, rows }
             }
+            Field::LowRank => operands::low_rank(legalizer, checked)?,
         };
         fields.push((name, value));
     }

@@ -70,18 +70,16 @@ impl<'a> Legalizer<'a> {
         packed
     }
 
-    /// The same for packed values. Threads that dequantise them read 16 bytes at a time, so their lines must end in zeros.
-    pub fn packed_values(&mut self, layout: Layout, lines_innermost: bool, is_dequantized: bool) -> Layout {
-        let inner = if lines_innermost { layout.line } else { layout.col };
-        if layout.is_empty() || !is_dequantized || inner.extent.is_multiple_of(ALIGNMENT) {
-            return self.mapped(layout, DType::U8, lines_innermost, false);
+    /// The same for an input that threads read in whole chunks, whose lines must therefore end in zeros.
+    pub fn zero_padded(&mut self, layout: Layout, lines_innermost: bool) -> Layout {
+        let (inner, dtype) = (if lines_innermost { layout.line } else { layout.col }, layout.dtype);
+        let chunk = ALIGNMENT / dtype.size();
+        if layout.is_empty() || inner.extent.is_multiple_of(chunk) {
+            return self.mapped(layout, dtype, lines_innermost, false);
         }
-        let packed = layout.packed(&mut self.workspace, DType::U8, self.plan.key.pairs, lines_innermost, ALIGNMENT);
-        self.before.push(Step::Fill {
-            to: packed.address,
-            value: 0.0,
-            floats: packed.batch.extent * packed.batch.stride / 4,
-        });
+        let packed = layout.packed(&mut self.workspace, dtype, self.plan.key.pairs, lines_innermost, chunk);
+        let floats = packed.batch.extent * packed.batch.stride * dtype.size() / 4;
+        self.before.push(Step::Fill { to: packed.address, value: 0.0, floats });
         self.copy(layout, packed, lines_innermost, false);
         packed
     }

@@ -3,7 +3,7 @@
 use super::convert::Source;
 use super::legalize::Legalizer;
 use super::quantized;
-use crate::call::{Checked, Gather, Operands, Side};
+use crate::call::{Checked, Gather, LowRank, Operands, Side};
 use crate::codegen::abi::{Value, record};
 use crate::codegen::layout::{ALIGNMENT, Address, Layout};
 use crate::codegen::{Form, Shape, cost};
@@ -42,6 +42,23 @@ pub fn lower(
         fields.push(("quantized", quantized.collect::<Result<_>>()?));
     }
     Ok(Some(Value::Record(fields.into_iter().map(|(name, value)| (name.to_owned(), value)).collect())))
+}
+
+/// The kernel's `LowRank`.
+pub fn low_rank(legalizer: &mut Legalizer, checked: &Checked<Address>) -> Result<Value> {
+    const QUAD: usize = 4;
+    let LowRank { rows, cols } = checked.call.low_rank.as_ref().expect("the kernel's key comes from its call");
+    let (halves, pairs) = (legalizer.plan.epilogue.product_halves() as usize, checked.call.options.pairs);
+    let of_rows = legalizer.zero_padded(Layout::matrix(rows), false);
+    let of_cols = legalizer.zero_padded(Layout::weights(cols, halves, pairs), true);
+    let spans = [of_rows.line, of_cols.batch, of_cols.col].map(|each| each.extent * each.stride * halves);
+    if spans.into_iter().any(|span| span / QUAD > u32::MAX as usize) {
+        refuse!(Argument, "the adapter of `{}` spans too much memory; the limit is 16 GiB", checked.call.names[1]);
+    }
+    Ok(record! {
+        rows: of_rows.address, cols: of_cols.address, quads: rows.shape[1].div_ceil(QUAD),
+        row_pitch: of_rows.line.stride / QUAD, col_pitch: of_cols.col.stride / QUAD, group_pitch: of_cols.batch.stride / QUAD,
+    })
 }
 
 /// The kernel's `Prefetch`: a piece of one of the first token's experts for each block. It fetches nothing unless the
@@ -138,7 +155,11 @@ impl Readier<'_, '_> {
         }
         let gemm = self.legalizer.plan.gemm.as_ref();
         let is_dequantized = gemm.is_some_and(|gemm| gemm.pipeline.stage.dequantizes[side as usize]);
-        Ok((self.legalizer.packed_values(layout, side == Side::A, is_dequantized), Some(quantized)))
+        let layout = match is_dequantized {
+            true => self.legalizer.zero_padded(layout, side == Side::A),
+            false => self.legalizer.mapped(layout, layout.dtype, side == Side::A, false),
+        };
+        Ok((layout, Some(quantized)))
     }
 
     /// The kernel's `Quantized`. A plain operand beside a quantised one has no scales.

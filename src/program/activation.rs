@@ -7,6 +7,7 @@ use super::stages::Statistics;
 use crate::call::{Argument, Checked};
 use crate::common::environment::Environment;
 use crate::common::error::refuse;
+use crate::ir::grad::Lead;
 use crate::program::Binding;
 use crate::{Along, Backward, Call, DType, Epilogue, Kernel, Operand, Result};
 
@@ -21,8 +22,10 @@ pub struct Activation<'a> {
 }
 
 /// What a backward gives beside the results that it adds itself. Each is there if a type was given for it.
+#[derive(Default)]
 pub struct Gradients {
-    pub product: Option<Symbol>,
+    /// That of the product, and that of a gate which lies apart from it.
+    pub product: [Option<Symbol>; 2],
     pub prob: Option<Symbol>,
     /// The forward's first output, computed again.
     pub rebuilt: Option<Symbol>,
@@ -70,6 +73,11 @@ impl<'a> Activation<'a> {
         self.pass(own.formula().routing_weight().unwrap_or(own.inputs().len() + 1), "prob", prob)
     }
 
+    /// For an epilogue [whose gate lies apart](Epilogue::with_gate_apart). The backward reads the saved one.
+    pub fn pass_gate(&mut self, b: &Builder) -> Result<()> {
+        self.pass(self.sources.len(), "gate", b.arguments.optional("gate")?)
+    }
+
     /// Its rows for each row of the layer's first argument.
     pub fn rows_per_row(&self) -> usize {
         self.routing.map_or(1, Routing::top)
@@ -98,7 +106,7 @@ impl<'a> Activation<'a> {
         mut call: Call<BufferId>,
         saves: bool,
     ) -> Result<Vec<Operand<BufferId>>> {
-        call.inputs = self.inputs.clone();
+        call.inputs.extend(self.inputs.clone());
         let mut statistics = Statistics::new();
         let outputs = self.run(b, role, call, &mut statistics)?;
         for (fingerprint, statistic) in statistics.into_iter().filter(|_| saves) {
@@ -118,11 +126,14 @@ impl<'a> Activation<'a> {
         seeds: Seeds,
         [product, prob, rebuilt]: [Option<DType>; 3],
     ) -> Result<Gradients> {
-        let of_inputs =
-            self.sources.iter().map(|source| if source == "prob" { prob } else { Some(b.wanted(source)?.dtype) });
+        let of_inputs = self.sources.iter().map(|source| match source.as_str() {
+            "prob" => prob,
+            "gate" => product,
+            _ => Some(b.wanted(source)?.dtype),
+        });
         let dtypes: Vec<_> = [product].into_iter().chain(of_inputs).chain([rebuilt]).collect();
         if dtypes.iter().all(Option::is_none) {
-            return Ok(Gradients { product: None, prob: None, rebuilt: None });
+            return Ok(Gradients::default());
         }
         let seeds =
             backward.seeds.iter().zip(seeds).filter_map(|(name, seed)| name.clone().zip(seed.map(Argument::Tensor)));
@@ -132,12 +143,16 @@ impl<'a> Activation<'a> {
         let saved = saved.map(|(fingerprint, name)| Ok((fingerprint.to_owned(), arguments.tensor(name)?.clone())));
         let mut found = in_place(self.run(b, role, call, &mut saved.collect::<Result<_>>()?)?, &dtypes);
 
-        let mut gradients = Gradients { product: found[0].take(), prob: None, rebuilt: found.pop().flatten() };
+        let mut gradients = Gradients { product: [found[0].take(), None], prob: None, rebuilt: found.pop().flatten() };
         for ((source, input), gradient) in self.sources.iter().zip(&self.epilogue.inputs()[1..]).zip(found.drain(1..)) {
             let gradient = match (gradient, self.routing) {
                 (None, _) => continue,
                 (gradient, _) if source == "prob" => {
                     gradients.prob = gradient;
+                    continue;
+                }
+                (gradient, _) if source == "gate" => {
+                    gradients.product[1] = gradient;
                     continue;
                 }
                 (Some(sorted), Some(routing)) if input.axes.along == Along::Row => routing.unsorted(b, &sorted),
@@ -158,7 +173,10 @@ impl<'a> Activation<'a> {
         offs: Option<&Symbol>,
         [dc, dprob]: [Option<DType>; 2],
     ) -> Result<Gradients> {
-        let backward = self.epilogue.backward();
+        let mut backward = self.epilogue.backward();
+        if backward.leading_output().is_some_and(|at| seeds[at].is_none()) && b.arguments.get(product).is_some() {
+            backward = self.epilogue.differentiated(Lead::Product, false);
+        }
         let stored = match backward.leading_output().map(|at| (&self.epilogue.outputs()[at].name, &seeds[at])) {
             Some((_, Some(seed))) => seed,
             Some((name, None)) => refuse!(Argument, "`grad.{name}` is missing"),

@@ -4,8 +4,8 @@ use super::{Binding, Bindings, BufferId, Combine, Layer, Op, Program, Wanted};
 use crate::call::{Argument, Checked};
 use crate::common::environment::Environment;
 use crate::common::error::refuse;
-use crate::quant::{self, Quantized};
-use crate::{Along, Axes, Call, DType, Epilogue, Kernel, Operand, Options, Result, Tensor};
+use crate::quant::{self, Precision, Quantized};
+use crate::{Along, Axes, Call, DType, Kernel, Operand, Options, Result, Tensor};
 
 /// A tensor inside a program.
 pub type Symbol = Tensor<BufferId>;
@@ -124,27 +124,6 @@ impl<'a> Builder<'a> {
         self.wanted.iter().find(|wanted| wanted.name == name)
     }
 
-    /// `epilogue(x @ w[group].T)`. Errors call the operands by the given names.
-    pub fn linear(
-        &self,
-        kernel: Kernel,
-        epilogue: &Epilogue,
-        (x_name, x): (&'static str, Operand<BufferId>),
-        (w_name, w): (&'static str, Binding<BufferId>),
-        offs: &Symbol,
-    ) -> Result<Call<BufferId>> {
-        if let (Some(precision), Binding::Operand(Operand::Plain(w))) = (self.layer.options.precision, &w) {
-            Quantized::layout(w_name, precision.weights(), &w.shape)?; // the weights must have a form that can be kept
-        }
-        let call = |w| Call::quantized_linear(epilogue, x, w, offs.clone());
-        let call = match w {
-            Binding::Operand(w) => call(w),
-            Binding::Matrices(w, offsets) => call(w.into()).listed(offsets),
-            Binding::Number(_) => refuse!(Type, "`{w_name}` is a number; expected a tensor"),
-        };
-        Ok(self.scheduled(kernel, call.named([x_name, w_name])))
-    }
-
     pub fn scheduled(&self, kernel: Kernel, call: Call<BufferId>) -> Call<BufferId> {
         call.with_options(Options { kernel: Some(kernel), ..self.layer.options.clone() })
     }
@@ -166,12 +145,6 @@ impl<'a> Builder<'a> {
         outputs.for_each(|product| self.program.result("product", product, Some(rows)));
     }
 
-    /// `dc @ w`, the gradient of a GEMM's rows.
-    pub fn input_gradient(&self, dc: Operand<BufferId>, w: &'static str, offs: &Symbol) -> Result<Call<BufferId>> {
-        let weights = self.arguments.required(w)?.clone().transposed();
-        self.linear(Kernel::Dx, &Epilogue::linear(), ("dc", dc), (w, weights), offs)
-    }
-
     /// `dy.T @ x` for each group, which goes where [`Wanted`] says.
     pub fn weight_gradient(
         &mut self,
@@ -179,6 +152,7 @@ impl<'a> Builder<'a> {
         Wanted { name, dtype, transposed }: &Wanted,
         [dy, x]: [&Operand<BufferId>; 2],
         offs: &Symbol,
+        precision: Option<Precision>,
     ) -> Result<()> {
         // The product runs along the rows, so scales for blocks of a row are of no use to it.
         let operands = dy.plain().or(x.plain()).map_or(DType::Bf16, |plain| plain.dtype);
@@ -206,7 +180,9 @@ impl<'a> Builder<'a> {
             call = call.input("onto", stack(given)?);
         }
         call.group_offsets = offsets(&out);
-        let dw = self.output_of(kernel.word(), self.scheduled(kernel, call.output("dw", Some(*dtype))))?;
+        let mut call = self.scheduled(kernel, call.output("dw", Some(*dtype)));
+        call.options.precision = precision;
+        let dw = self.output_of(kernel.word(), call)?;
         let Some(given) = &out else {
             self.program.result(name, if *transposed { dw.transposed() } else { dw }, None);
             return Ok(());

@@ -11,6 +11,9 @@ use crate::{DType, Epilogue, Kernel, Options, Result, Tensor};
 /// An operation, and the names of its arguments. The inputs of the activation are called `act.NAME`, those
 /// of a [second epilogue](Layer::with_post) `post.NAME`, and the seed of `uniform()` is `seed`.
 ///
+/// Weights `W` may have a low-rank adapter, `W.a`, `W.b` and `W.scale`, and then stand for `W + scale * b @ a`. If
+/// there are weights `w.gate` or `w1.gate`, they are the first half of a pair, and `w` or `w1` the second.
+///
 /// A forward pass gives each output as `out.NAME`. In `Mlp` and `Moe`, the first output's name stands for `y`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]

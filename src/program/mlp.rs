@@ -2,7 +2,9 @@
 
 use super::activation::{Activation, Gradients};
 use super::builder::{Builder, Inputs, Symbol, asking, dtype_of, in_place, passing};
+use super::first::{self, FirstGemm};
 use super::moe::{Routing, column};
+use super::weight::{Backward, Rows, Weight};
 use super::{BufferId, Operation, single};
 use crate::call::Argument;
 use crate::quant::Precision;
@@ -32,22 +34,17 @@ pub fn backward(b: &mut Builder, routing: Option<&Routing>) -> Result<()> {
     // Two kernels read these rows, and one copy costs less than two gathers.
     let dy = routing.map_or(dy.clone(), |routing| routing.sorted(b, dy));
     let Some(dy) = mlp.through_post(b, dy)? else { return Ok(()) };
-    let (dx, dw1, dw2) = (b.wanted(mlp.x_name()), b.wanted("w1"), b.wanted("w2"));
-    let of_dc = dx.or(dw1).is_some().then_some(arguments.tensor("product")?.dtype);
-    let [dc, h] = mlp.dact(b, &dy.clone().into(), [of_dc, dw2.map(|_| dy.dtype)])?;
-    if let Some((dw2, h)) = dw2.zip(h) {
-        b.weight_gradient(Kernel::Dw2, dw2, [&dy.into(), &h.into()], &mlp.offs)?;
-    }
-    let Some(dc) = dc.map(Operand::from) else { return Ok(()) };
-    if dx.is_some() {
-        let call = b.input_gradient(dc.clone(), "w1", &mlp.offs)?;
-        let dx = b.output_of("dx", call)?;
+    let wants_dx = b.wanted(mlp.x_name()).is_some();
+    let of_dc = (wants_dx || mlp.w1.is_trained(b)).then_some(arguments.tensor("product")?.dtype);
+    let of_h = mlp.w2.wants_rows(b).then_some(dy.dtype);
+    let (second, dc, h) = mlp.dact(b, &dy.into(), [of_dc, of_h])?;
+    second.of_weights(b, Kernel::Dw2, |_| Ok(h.clone().expect("it was asked for").into()))?;
+    let halves = mlp.w1.backward(b, dc, wants_dx)?;
+    if wants_dx && let Some(dx) = first::input_gradient(b, &halves, |_, call| call)? {
         let dx = mlp.by_token(b, dx);
         b.program.result(mlp.x_name(), dx, Some(1));
     }
-    let Some(dw1) = dw1 else { return Ok(()) };
-    let (_, x) = mlp.rows(b)?;
-    b.weight_gradient(Kernel::Dw1, dw1, [&dc, &x], &mlp.offs)
+    halves.iter().try_for_each(|half| half.of_weights(b, Kernel::Dw1, |b| Ok(mlp.rows(b)?.1)))
 }
 
 /// One of the six GEMMs alone.
@@ -65,13 +62,15 @@ pub fn gemm(b: &mut Builder, kernel: Kernel, saves: bool) -> Result<()> {
         }
         Kernel::Dact => {
             let names = ["product", "h"];
-            let found = mlp.dact(b, arguments.operand("dy")?, names.map(|name| Some(b.wanted(name)?.dtype)))?;
-            for (name, tensor) in names.into_iter().zip(found) {
+            let (_, [dc, _], h) =
+                mlp.dact(b, arguments.operand("dy")?, names.map(|name| Some(b.wanted(name)?.dtype)))?;
+            for (name, tensor) in names.into_iter().zip([dc, h]) {
                 tensor.into_iter().for_each(|tensor| b.program.result(name, tensor, Some(1)));
             }
         }
         Kernel::Dx => {
-            let call = b.input_gradient(arguments.operand("dc")?.clone(), "w1", &mlp.offs)?;
+            let dc = ("dc", arguments.operand("dc")?.clone());
+            let call = mlp.w1.weight.transposed().linear(b, kernel, &Epilogue::linear(), &dc, None)?;
             let dx = b.output_of("dx", call)?;
             b.program.result("x", dx, Some(1));
         }
@@ -85,6 +84,8 @@ pub fn gemm(b: &mut Builder, kernel: Kernel, saves: bool) -> Result<()> {
 struct Mlp<'a> {
     routing: Option<&'a Routing>,
     offs: Symbol,
+    w1: FirstGemm,
+    w2: Weight,
     /// With `bias1`, and with the routing weight unless there is a `post`.
     act: Activation<'a>,
     /// With `bias2` and the routing weight.
@@ -100,7 +101,11 @@ impl<'a> Mlp<'a> {
             Some(routing) => (&routing.offs, Some(&routing.prob)),
             None => (arguments.tensor("offs")?, arguments.optional("prob")?),
         };
-        let mut act = Activation::new(b, "act", &layer.act.expert()?, routing)?;
+        let (w1, w2) = (FirstGemm::new(b, ["w1", "w1.gate"], offs), Weight::new("w2", offs));
+        let mut act = Activation::new(b, "act", &w1.epilogue(b, &layer.act.expert()?)?, routing)?;
+        if w1.has_gate() {
+            act.pass_gate(b)?;
+        }
         act.pass(layer.act.inputs().len(), "bias1", arguments.optional("bias1")?)?;
         let (mut post, mut second, bias2) = (None, Inputs::new(), arguments.optional("bias2")?);
         if let Some((own, expert)) = &layer.post {
@@ -112,7 +117,7 @@ impl<'a> Mlp<'a> {
             let passed = [("bias2", bias2), ("prob", bias2.and(prob))].into_iter();
             second.extend(passed.filter_map(|(name, given)| Some((name.to_owned(), Argument::Tensor(given?.clone())))));
         }
-        Ok(Self { routing, offs: offs.clone(), act, post, second })
+        Ok(Self { routing, offs: offs.clone(), w1, w2, act, post, second })
     }
 
     fn x_name(&self) -> &'static str {
@@ -124,7 +129,7 @@ impl<'a> Mlp<'a> {
     }
 
     /// The sorted rows that `w1` multiplies, and their name.
-    fn rows(&self, b: &mut Builder) -> Result<(&'static str, Operand<BufferId>)> {
+    fn rows(&self, b: &mut Builder) -> Result<Rows> {
         let Some(routing) = self.routing else { return Ok(("x", b.arguments.operand("x")?.clone())) };
         let tokens = b.arguments.tensor("tokens")?;
         Ok(("tokens", routing.sorted(b, tokens).into()))
@@ -138,20 +143,14 @@ impl<'a> Mlp<'a> {
     /// `h`, the activation's further outputs, and the product if it is saved.
     ///
     /// `h` is written in the activation's format, or else in the precision's. NVFP4's tensor scale is not known until
-    /// all of `h` is, so in that precision `fc2` quantises it.
-    fn fc1(
-        &self,
-        b: &mut Builder,
-        x: (&'static str, Operand<BufferId>),
-        saves: bool,
-    ) -> Result<Vec<Operand<BufferId>>> {
+    /// all of `h` is, so in that precision `fc2` quantises it. It also does so if an adapter reads `h` as it is.
+    fn fc1(&self, b: &mut Builder, x: Rows, saves: bool) -> Result<Vec<Operand<BufferId>>> {
         let epilogue = if saves { self.act.epilogue.keeping_product() } else { self.act.epilogue.clone() };
-        let (dtype, w1) = (dtype_of(&x.1), b.arguments.required("w1")?.clone());
-        let mut call = b.linear(Kernel::Fc1, &epilogue, x, ("w1", w1), &self.offs)?;
-        call.chosen = self.chosen(b)?;
+        let (dtype, chosen) = (dtype_of(&x.1), self.chosen(b)?);
+        let call = self.w1.forward(b, &epilogue, &x, chosen, saves.then_some(self.act.rows_per_row()))?;
         let (h, further) = epilogue.outputs().split_first().expect("an epilogue has an output");
         let usual = b.layer.options.precision.map(Precision::activations).filter(|format| !format.has_tensor_scale());
-        let call = match h.format.or(usual) {
+        let call = match h.format.or(usual.filter(|_| !self.w2.has_adapter(b))) {
             Some(format) => call.quantized_output(&h.name, format),
             None => call.output(&h.name, Some(dtype)),
         };
@@ -167,8 +166,8 @@ impl<'a> Mlp<'a> {
             Some(post) => post.epilogue.clone(),
             None => Epilogue::fc2(),
         };
-        let w2 = b.arguments.required("w2")?.clone();
-        let mut call = b.linear(Kernel::Fc2, &epilogue, ("act(x @ w1.T)", h), ("w2", w2), &self.offs)?;
+        let rows = saves.then_some(self.act.rows_per_row());
+        let mut call = self.w2.linear(b, Kernel::Fc2, &epilogue, &("act(x @ w1.T)", h), rows)?;
         call.chosen = self.chosen(b)?;
         let call = epilogue.outputs().iter().fold(call, |call, output| call.output(&output.name, Some(dtype)));
         let Some(post) = &self.post else { return b.output_of("fc2", passing(call, self.second.clone())) };
@@ -187,30 +186,31 @@ impl<'a> Mlp<'a> {
         let dtypes = [dc, b.wanted(self.prob_name()).map(|dprob| dprob.dtype)];
         let found = post.backward_alone(b, "dpost", "product2", vec![Some(dy)], Some(&self.offs), dtypes)?;
         self.routing_gradient(b, found.prob, None);
-        Ok(found.product)
+        let [dc, _] = found.product;
+        Ok(dc)
     }
 
     /// `dy @ w2`, fused with the derivative of `fc1`'s epilogue. It adds the wanted gradients of the epilogues' inputs
-    /// to the results, and returns the product's gradient and `h`, computed again, where a type is given for them.
+    /// to the results, and returns the backward of `w2`. The product's gradient and `h`, computed again, follow if they have a type.
     fn dact(
         &self,
         b: &mut Builder,
         dy: &Operand<BufferId>,
         [dc, h]: [Option<DType>; 2],
-    ) -> Result<[Option<Symbol>; 2]> {
+    ) -> Result<(Backward, [Option<Symbol>; 2], Option<Symbol>)> {
         let (backward, product) = (self.act.epilogue.fused_backward()?, b.arguments.tensor("product")?);
         let dprob = b.wanted(self.prob_name()).map(|dprob| dprob.dtype);
         // With `bias2`, the routing weight's gradient is the sum of two shares.
         let share = dprob.filter(|_| self.second.len() == 2).map(|_| dtype_of(dy).arithmetic());
 
-        let w2 = b.arguments.required("w2")?.clone().transposed();
-        let call = b.linear(Kernel::Dact, &backward.epilogue, ("dy", dy.clone()), ("w2", w2), &self.offs)?;
+        let of_w2 = self.w2.backward(b, Kernel::Dact, ("dy", dy.clone()), true)?;
+        let call = of_w2.of_rows(b, &backward.epilogue)?;
         let call = passing(call, [(self.act.epilogue.inputs()[0].name.clone(), Argument::Tensor(product.clone()))]);
         let (seeds, dtypes) = (self.act.seeds(b, 1)?, [dc, share.or(dprob), h]);
         let Gradients { product, prob, rebuilt } = self.act.backward(b, "dact", call, &backward, seeds, dtypes)?;
         let second = self.through_fc2(b, dy, share)?;
         self.routing_gradient(b, prob, second);
-        Ok([product, rebuilt])
+        Ok((of_w2, product, rebuilt))
     }
 
     /// One more pass over `dy`, for the gradient of `bias2`. It returns `bias2`'s share of the routing weight's gradient

@@ -7,6 +7,7 @@
 mod activation;
 mod bindings;
 mod builder;
+mod first;
 mod fuse;
 mod layer;
 mod mlp;
@@ -14,6 +15,7 @@ mod moe;
 mod op;
 mod single;
 mod stages;
+mod weight;
 
 pub use bindings::{Binding, Bindings};
 pub use layer::{Layer, Operation, Pass, Wanted};

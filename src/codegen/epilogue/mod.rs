@@ -22,6 +22,9 @@ const TALLEST: u32 = 192;
 const LIGHT_COST: u32 = 192;
 const LIGHT_REGISTERS: u32 = 28;
 
+/// What a low-rank product keeps in registers.
+const LOW_RANK_REGISTERS: u32 = 12;
+
 #[derive(Clone, Debug)]
 pub struct EpiloguePlan {
     /// Lowered, with only the wanted outputs.
@@ -32,6 +35,7 @@ pub struct EpiloguePlan {
     pub reductions: Vec<ReducedOutput>,
     pub quantized: QuantizedStores,
     hoisted: Hoisted,
+    has_low_rank: bool,
 }
 
 /// An output that is reduced over rows or columns.
@@ -76,6 +80,7 @@ impl EpiloguePlan {
             reductions: reductions.collect(),
             quantized: QuantizedStores::of(&formula, key),
             hoisted: Hoisted::of(&formula),
+            has_low_rank: key.low_rank.is_some(),
             formula,
         }
     }
@@ -172,6 +177,7 @@ impl EpiloguePlan {
         let quantized = self.quantized.stores.iter().map(|store| 16 + 8 * tiles * store.halves);
         let kept = hoisted.by_tile.len() + 2 * hoisted.by_col.len() + 4 * hoisted.words_by_row();
         let temporaries = hoisted.element_width + (hoisted.element_cost / 16).min(16);
-        partials.chain(aux).chain(quantized).sum::<u32>() + kept as u32 + temporaries
+        let low_rank = self.has_low_rank.then_some(LOW_RANK_REGISTERS);
+        partials.chain(aux).chain(quantized).chain(low_rank).sum::<u32>() + kept as u32 + temporaries
     }
 }

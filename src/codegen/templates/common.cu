@@ -27,6 +27,10 @@ constexpr u32 SHARED_BYTES = {{shared_bytes}};  // without the quantisation buff
 {{> random}}
 
 {{/if}}
+{{#if low_rank}}
+{{> low_rank}}
+
+{{/if}}
 {{> store_transposed}}
 
 {{> aux_tensor}}

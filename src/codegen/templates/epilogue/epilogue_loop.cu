@@ -31,9 +31,15 @@ DEVICE void for_epi_tiles(const Problem& p, const Tile& tile, u32 index, Move mo
 template <class Pipeline, class Product>
 DEVICE void run_epilogue(const Arguments& arguments, const Problem& p, const Tile& tile, Pipeline& pipeline, u32 warp, Product product) {
   Epilogue epilogue;
+{{#if low_rank}}
+  LowRankProduct low_rank(arguments.low_rank, p, tile, warp);
+{{/if}}
   auto process = [&](u32 top) {
     Fragment fragment;
     product(fragment, top / FRAGMENT_ROWS);
+{{#if low_rank}}
+    low_rank.add_to(fragment, top);
+{{/if}}
 #pragma unroll
     for (u32 epi_tile = 0; epi_tile < EPI_TILES; ++epi_tile) {
       const u32 within = (top / FRAGMENT_ROWS * EPI_TILES + epi_tile) % EPI_TILES_PER_STAGE;
