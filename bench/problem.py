@@ -62,3 +62,10 @@ def peak_mib(step: Contestant) -> float:
     before = torch.cuda.memory_allocated()
     step()
     return (torch.cuda.max_memory_allocated() - before) / 2**20
+
+
+def saved_mib(forward: Callable[[], Tensor]) -> float:
+    """What a forward pass allocates and keeps, beside its output."""
+    before = torch.cuda.memory_allocated()
+    y = forward()
+    return (torch.cuda.memory_allocated() - before - y.nbytes) / 2**20

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 import grouptile as gt
 from overheads import microseconds
-from problem import Problem
+from problem import Problem, saved_mib
 from workloads import NAMED, Contestant, race, require_gpu
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -48,13 +48,6 @@ def with_grouped_mm(
         return y
 
     return lambda: layer(problem.tokens, problem.ids, problem.weights, problem.w1, problem.w2)
-
-
-def saved_mib(forward: Callable[[], Tensor]) -> float:
-    """What a forward pass allocates and keeps, beside its output."""
-    before = torch.cuda.memory_allocated()
-    y = forward()
-    return (torch.cuda.memory_allocated() - before - y.nbytes) / 2**20
 
 
 def host_microseconds() -> dict[str, float]:

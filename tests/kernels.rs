@@ -140,7 +140,8 @@ fn a_low_rank_product_is_fast_in_every_mainloop() {
     let mut kernels = Vec::new();
     for (name, call) in calls {
         let mut shapes = std::collections::HashMap::new();
-        call.try_map(|name, tensor| Ok(tensor.with_data(shapes.insert(name.to_owned(), tensor.shape.clone())))).unwrap();
+        call.try_map(|name, tensor| Ok(tensor.with_data(shapes.insert(name.to_owned(), tensor.shape.clone()))))
+            .unwrap();
         let factor = |shape: &[usize]| Tensor::new((), DType::Bf16, shape);
         let (rows, cols) = (factor(&[shapes["x"][0], 16]), factor(&[shapes["w"][0], shapes["w"][1], 16]));
         for (arch, backend) in [(HOPPER, "backend hopper"), ("sm_80", "backend portable")] {

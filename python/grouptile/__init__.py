@@ -12,6 +12,7 @@ from ._runtime.record import Launched, record, synchronize
 from ._runtime.tune import Trial, Tuned, tune
 from ._runtime.weight_cache import cache_weights, clear_weight_cache
 from ._trace.explicit import trace
+from ._weights import LoRA, Pair
 
 __version__ = _native.VERSION
 
@@ -31,6 +32,8 @@ __all__ = [
     "Bound",
     "Epilogue",
     "Launched",
+    "LoRA",
+    "Pair",
     "Quantized",
     "Step",
     "Trial",

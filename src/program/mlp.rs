@@ -147,7 +147,9 @@ impl<'a> Mlp<'a> {
     fn fc1(&self, b: &mut Builder, x: Rows, saves: bool) -> Result<Vec<Operand<BufferId>>> {
         let epilogue = if saves { self.act.epilogue.keeping_product() } else { self.act.epilogue.clone() };
         let (dtype, chosen) = (dtype_of(&x.1), self.chosen(b)?);
-        let call = self.w1.forward(b, &epilogue, &x, chosen, saves.then_some(self.act.rows_per_row()))?;
+        // One GEMM alone gives its caller only the product to keep.
+        let saves_more = saves && b.layer.operation != Operation::Gemm(Kernel::Fc1);
+        let call = self.w1.forward(b, &epilogue, &x, chosen, saves_more.then_some(self.act.rows_per_row()))?;
         let (h, further) = epilogue.outputs().split_first().expect("an epilogue has an output");
         let usual = b.layer.options.precision.map(Precision::activations).filter(|format| !format.has_tensor_scale());
         let call = match h.format.or(usual.filter(|_| !self.w2.has_adapter(b))) {
@@ -155,9 +157,7 @@ impl<'a> Mlp<'a> {
             None => call.output(&h.name, Some(dtype)),
         };
         let call = further.iter().fold(call, |call, output| call.output(&output.name, None));
-        // One GEMM alone gives its caller only the product to keep.
-        let saves_statistics = saves && b.layer.operation != Operation::Gemm(Kernel::Fc1);
-        self.act.forward(b, if saves { "fc1" } else { "fc1, forward only" }, call, saves_statistics)
+        self.act.forward(b, if saves { "fc1" } else { "fc1, forward only" }, call, saves_more)
     }
 
     fn fc2(&self, b: &mut Builder, h: Operand<BufferId>, dtype: DType, saves: bool) -> Result<Symbol> {

@@ -11,6 +11,7 @@ from torch.utils import checkpoint
 
 import grouptile as gt
 from grouptile._ops import operators
+from grouptile._ops.epilogues import Epilogues
 from grouptile._runtime.layer import Options
 from layers import FFN, GROUPS, HIDDEN, TOP, assert_identical, assert_near, batch, experts, step, with_gradients
 
@@ -128,16 +129,16 @@ def test_requests_for_determinism_are_read_when_a_graph_runs(monkeypatch):
 @pytest.mark.parametrize("name", ["grouped_linear", "apply", "grouped_wgrad", "expert_mlp", "moe"])
 def test_opcheck(name):
     layer, (x, ids, weights) = experts("cpu", bias=True), batch("cpu", 11)
-    w1, w2, offs = [layer.w1], [layer.w2], ends_for(x)
+    both, offs = {"w1": layer.w1, "w2": layer.w2}, ends_for(x)
     operands = {
-        "grouped_linear": (x, w1, offs),
-        "apply": (x, offs),
-        "grouped_wgrad": (x.detach(), x.detach(), offs, None, torch.float32),
-        "expert_mlp": (x, w1, w2, offs, None, layer.bias1, layer.bias2),
-        "moe": (x, w1, w2, ids, weights, layer.bias1, None),
+        "grouped_linear": (x, {"w": layer.w1}, [offs]),
+        "apply": (x, {}, [offs]),
+        "grouped_wgrad": (x.detach(), {}, [x.detach(), offs, None, torch.float32]),
+        "expert_mlp": (x, both, [offs, None, layer.bias1, layer.bias2]),
+        "moe": (x, both, [ids, weights, layer.bias1, None]),
     }[name]
-    shared = operators.shared(gt.clamped_swiglu(limit=2), x, Options())
-    torch.library.opcheck(getattr(torch.ops.grouptile, name).default, (*operands, *shared))
+    arguments = operators.operands(*operands, Epilogues(gt.clamped_swiglu(limit=2), None, None), Options())
+    torch.library.opcheck(getattr(torch.ops.grouptile, name).default, arguments)
 
 
 def test_a_program_that_the_first_release_exported_runs_unless_it_was_decomposed():

@@ -175,12 +175,7 @@ def test_rows_that_are_already_sorted():
         ("w2", lambda w: w[1:], ValueError),
         ("bias1", lambda _: 0.5, TypeError),
         ("main_grad", lambda _: "yes", TypeError),
-        ("act", lambda act: act(prob=torch.ones(37 * TOP)), ValueError),
-        (
-            "act",
-            lambda _: gt.Epilogue("epilogue f(a[row, col]) { out h[row, col] = a; out s[row] = sum(a) }"),
-            ValueError,
-        ),
+        ("act", lambda _: "swiglu", TypeError),
     ],
 )
 def test_wrong_arguments_for_moe(argument, change, error):
@@ -195,7 +190,7 @@ def test_wrong_arguments_for_moe(argument, change, error):
     [
         ({"groups": 0}, ValueError),
         ({"ffn": 2.5}, TypeError),
-        ({"act": torch.relu}, TypeError),
+        ({"act": "relu"}, TypeError),
         ({"act": gt.swiglu(bias=torch.ones(2, 16))}, TypeError),
         ({"learnable": {"bais": 0}}, ValueError),
         ({"learnable": {"prob": 1}}, ValueError),

@@ -13,18 +13,13 @@ from .._core import compat
 from .._core.tensors import is_transposed
 from .._quantized import Quantized, assembled, taken_apart
 from .._runtime.launch import launch
-from .._runtime.layer import INFERENCE, WEIGHTS, Arguments, Layer, Request, Wanted
+from .._runtime.layer import ADAPTERS, FIRST_WEIGHTS, INFERENCE, WEIGHTS, Arguments, Layer, Request, Wanted
 from . import composed, higher_order, main_grad
 
+_ROWS = ("x", "tokens")
+_FIRST = (*FIRST_WEIGHTS, *(name for name in ADAPTERS if not name.startswith("w2")))
 # These arguments are read only for the gradient of the other operand of their GEMM.
-_READ_FOR = {
-    "x": ("w", "w1"),
-    "tokens": ("w1",),
-    "w": ("x",),
-    "w1": ("x", "tokens"),
-    "topk_ids": (),
-    "topk_weights": (),
-}
+_READ_FOR = dict.fromkeys(_ROWS, _FIRST) | dict.fromkeys(FIRST_WEIGHTS, _ROWS) | {"topk_ids": (), "topk_weights": ()}
 
 
 def forward(layer: Layer, arguments: Arguments, owners: Mapping[str, Sequence[Tensor]] | None = None) -> Sequence[Any]:
@@ -185,7 +180,7 @@ def _is_read(layer: Layer, name: str, trained: set[str]) -> bool:
     """Whether the backward pass reads an argument of the forward."""
     if name in _READ_FOR:
         return not trained.isdisjoint(_READ_FOR[name])
-    if layer.operation in ("moe", "expert_mlp") or name in ("offs", "seed"):
+    if layer.operation in ("moe", "expert_mlp") or name in ("offs", "seed") or name in ADAPTERS:
         return True
     epilogue = layer.epilogue
     return epilogue._native.backward_reads(epilogue.inputs[0] if name == "c" else name.removeprefix("act."))

@@ -16,7 +16,7 @@ from .._core import compat
 from .._core.tensors import Composite, is_transposed
 from .._quantized import assembled, taken_apart
 from .._runtime.launch import launch
-from .._runtime.layer import WEIGHTS, Arguments, Layer, Request
+from .._runtime.layer import ADAPTERS, WEIGHTS, Arguments, Layer, Request
 from . import composed
 
 NO_FORWARD_MODE = "grouptile has no forward-mode derivative; use `backward`, `torch.func.grad` or `torch.func.vjp`"
@@ -28,6 +28,8 @@ def require_support(feature: str, layer: Layer, arguments: Arguments, has_main_g
     causes += [
         f"the quantised output `{name}`" for name, f in zip(layer.epilogue.outputs, layer.epilogue._formats) if f
     ]
+    causes += ["a `LoRA`"] * (not ADAPTERS.isdisjoint(arguments))
+    causes += ["a `Pair`"] * ("w.gate" in arguments or "w1.gate" in arguments)
     causes += ["`precision=`"] * (layer.options.precision is not None) + ["`main_grad=True`"] * has_main_grad
     if causes:
         raise RuntimeError(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -109,8 +109,8 @@ def readable(name: str, value: object, device: torch.device, is_part: bool) -> T
     return tensor.clone()
 
 
-def stacked(matrices: Iterable[Tensor]) -> Tensor:
-    return torch.stack([matrix.detach() for matrix in matrices])
+def stacked(matrices: Sequence[Tensor]) -> Tensor:
+    return matrices[0].detach()[None] if len(matrices) == 1 else torch.stack([each.detach() for each in matrices])
 
 
 def is_transposed(w: Tensor) -> bool:

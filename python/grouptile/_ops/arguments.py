@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,33 +11,8 @@ from torch import Tensor
 from .. import _native
 from .._core import compat
 from .._core.tensors import ORDINARY, require_memory, require_tensor, resolved, tensors_of
-from .._quantized import Quantized, Transposed
-from .._runtime.layer import TORCH, Arguments
-
-Weight: TypeAlias = Tensor | Sequence[Tensor] | Quantized | Transposed
-
-
-def weight(name: str, w: Weight) -> Any:
-    """A tensor of three dimensions, which may be quantised, or a `list` of matrices."""
-    if isinstance(w, (Tensor, Quantized, Transposed)):
-        if (require_tensor(name, w) if isinstance(w, Tensor) else w).ndim != 3:
-            raise ValueError(f"`{name}` has shape {list(w.shape)}; expected [groups, n, k]")
-        return w
-    if not isinstance(w, (list, tuple, torch.nn.ParameterList)):
-        raise TypeError(f"`{name}` is a {type(w).__name__}; expected a tensor, or a list of one for each group")
-    matrices = list(w)
-    if not matrices:
-        raise ValueError(f"`{name}` is an empty list; expected a matrix for each group")
-    first = matrices[0]
-    for at, matrix in enumerate(matrices):
-        if require_tensor(f"{name}[{at}]", matrix).ndim != 2 or matrix.shape != first.shape:
-            expected = f"{list(first.shape)}, as `{name}[0]` has" if at else "[n, k]"
-            raise ValueError(f"`{name}[{at}]` has shape {list(matrix.shape)}; expected {expected}")
-        if matrix.dtype != first.dtype:
-            raise TypeError(f"`{name}[{at}]` has type {matrix.dtype}; expected {first.dtype}, as `{name}[0]` has")
-        if matrix.device != first.device:
-            raise ValueError(f"`{name}[{at}]` is on {matrix.device}; expected {first.device}, where `{name}[0]` is")
-    return matrices
+from .._quantized import Quantized
+from .._runtime.layer import TORCH, WEIGHTS, Arguments
 
 
 def operand(name: str, x: object) -> Tensor | Quantized:
@@ -66,7 +41,16 @@ def main_grad_owners(main_grad: object, arguments: Arguments) -> dict[str, Seque
     """The parameters behind each weight, before autocast replaces them."""
     if not isinstance(main_grad, bool):
         raise TypeError(f"`main_grad` is a {type(main_grad).__name__}; expected True or False")
-    return {name: tensors_of(arguments[name]) for name in ("w", "w1", "w2") if name in arguments} if main_grad else None
+    return {name: tensors_of(arguments[name]) for name in WEIGHTS if name in arguments} if main_grad else None
+
+
+def rows_dtype(rows: Tensor | Quantized) -> torch.dtype:
+    """The type that a GEMM's rows count as, after any autocast."""
+    if isinstance(rows, Quantized):
+        return torch.bfloat16
+    kind = "cuda" if rows.is_cuda else "cpu"
+    is_cast = not rows.is_meta and rows.dtype != torch.float64 and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_cast else rows.dtype
 
 
 def autocast(arguments: Arguments, precision: str | None) -> Arguments:
@@ -84,7 +68,7 @@ def autocast(arguments: Arguments, precision: str | None) -> Arguments:
         is_eligible = isinstance(given, Tensor) and given.is_floating_point() and given.dtype != torch.float64
         return given.to(torch.get_autocast_dtype(kind)) if is_eligible else given
 
-    for name in ("x", "tokens") if precision else ("x", "tokens", "w", "w1", "w2"):
+    for name in ("x", "tokens") if precision else ("x", "tokens", *WEIGHTS):
         if name in arguments:
             require_memory(name, arguments[name])
             arguments[name] = cast(arguments[name])

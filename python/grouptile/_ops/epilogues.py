@@ -38,7 +38,7 @@ class Epilogues(NamedTuple):
                 if not isinstance(value, Tensor):
                     value = require_number(name, value)
                 elif rows is not None and "row" in (axes := each.epilogue._input_axes[name]):
-                    value = _flattened(name, value, axes, rows, owner)
+                    value = flattened(name, value, axes, rows, owner)
                 arguments[f"{scope}.{name}"] = value
         return arguments
 
@@ -51,7 +51,7 @@ class Epilogues(NamedTuple):
         ]
 
 
-def _flattened(name: str, value: Tensor, axes: Sequence[str], rows: Sequence[int], owner: str) -> Tensor:
+def flattened(name: str, value: Tensor, axes: Sequence[str], rows: Sequence[int], owner: str) -> Tensor:
     require_memory(name, value)
     if value.shape[: len(rows)] != rows or value.ndim != len(rows) + len(axes) - 1:
         expected = ", ".join([*map(str, rows), *axes[1:]])

@@ -10,19 +10,25 @@ from torch import Tensor
 
 from .._autograd.function import forward
 from .._core.tensors import require_memory, require_tensor
-from .._runtime.layer import Options, checked_options
+from .._epilogue import Epilogue
+from .._runtime.layer import Arguments, Options, checked_options
 from .._trace.calls import Act
+from .._weights import Weight
 from . import operators
-from .arguments import Weight, autocast, main_grad_owners, offsets_beside, optional, weight
+from .arguments import autocast, main_grad_owners, offsets_beside, optional
+from .dense import one_group
 from .epilogues import Epilogues, checked_epilogues
+from .weights import weight
+
+_SWIGLU = Epilogue.built_in("swiglu")
 
 
 def expert_mlp(
     x: Tensor,
     w1: Weight,
     w2: Weight,
-    offs: Tensor,
-    act: Act,
+    offs: Tensor | None = None,
+    act: Act = _SWIGLU,
     *,
     prob: Tensor | None = None,
     bias1: Tensor | None = None,
@@ -38,27 +44,25 @@ def expert_mlp(
     """`prob * post(act(x @ w1.T + bias1) @ w2.T + bias2)` for each group, in two GEMMs and a backward of four.
 
     The first output of `act` feeds `w2`. Any others follow `y` in a named tuple. An `act` that declares `prob[row]`
-    receives `prob` and applies it itself. For weights that are lists or quantised, and for `seed`, `precision` and
-    `main_grad`, see `grouped_linear`.
+    receives `prob` and applies it itself. For a dense call without `offs`, the kinds of weights, `seed`, `precision`
+    and `main_grad`, see `grouped_linear`.
     """
-    x, w1, w2 = require_tensor("x", x), weight("w1", w1), weight("w2", w2)
+    weights = weight("w1", w1, require_tensor("x", x), offs is None) | weight("w2", w2, x, offs is None)
     epilogues = checked_epilogues(act, post, seed, x, pairs)
     others, options = (offs, prob, bias1, bias2), checked_options(pairs, deterministic, schedule, precision)
     if not torch.compiler.is_compiling():
-        outputs = _mlp(x, w1, w2, *others, epilogues, options, main_grad)
-    elif main_grad or operators.has_quantized(epilogues.act.epilogue._formats[1:], w1, w2):
-        outputs = operators.uncompiled(_mlp)(x, w1, w2, *others, epilogues, options, main_grad)
+        outputs = _mlp(x, weights, *others, epilogues, options, main_grad)
+    elif main_grad or operators.has_quantized(epilogues.act.epilogue._formats[1:], *weights.values()):
+        outputs = operators.uncompiled(_mlp)(x, weights, *others, epilogues, options, main_grad)
     else:
-        listed = map(operators.listed, (w1, w2))
-        outputs = torch.ops.grouptile.expert_mlp(x, *listed, *others, *operators.shared(epilogues, x, options))
+        outputs = torch.ops.grouptile.expert_mlp(*operators.operands(x, weights, others, epilogues, options))
     return epilogues.act.epilogue._mlp_results(*outputs) if len(outputs) > 1 else outputs[0]
 
 
 def _mlp(
     x: Tensor,
-    w1: Any,
-    w2: Any,
-    offs: Tensor,
+    weights: Arguments,
+    offs: Tensor | None,
     prob: Tensor | None,
     bias1: Tensor | None,
     bias2: Tensor | None,
@@ -66,10 +70,14 @@ def _mlp(
     options: Options,
     main_grad: bool = False,
 ) -> Sequence[Any]:
-    arguments = {"x": x, "w1": w1, "w2": w2, "offs": offsets_beside(offs, x)}
-    arguments |= optional(prob=prob, bias1=bias1, bias2=bias2) | epilogues.arguments()
+    others = optional(prob=prob, bias1=bias1, bias2=bias2)
+    if offs is None:
+        arguments = one_group(x, weights, others, epilogues)
+    else:
+        arguments = {"x": x, **weights, "offs": offsets_beside(offs, x), **others, **epilogues.arguments()}
     owners = main_grad_owners(main_grad, arguments)
-    return forward(epilogues.layer("expert_mlp", options), autocast(arguments, options.precision), owners)
+    outputs = forward(epilogues.layer("expert_mlp", options), autocast(arguments, options.precision), owners)
+    return outputs if x.ndim == 2 else epilogues.unflattened(outputs, x.shape[:-1])
 
 
 def moe(
@@ -96,26 +104,24 @@ def moe(
     device, and the sum has a fixed order. An input or a further output that varies by `row` is `[..., top]` or
     `[..., top, cols]`. The other arguments, and the result, are those of `expert_mlp`.
     """
-    tokens, w1, w2 = require_tensor("tokens", tokens), weight("w1", w1), weight("w2", w2)
+    weights = weight("w1", w1, require_tensor("tokens", tokens)) | weight("w2", w2, tokens)
     others = require_tensor("topk_ids", topk_ids), require_tensor("topk_weights", topk_weights), bias1, bias2
     epilogues = checked_epilogues(act, post, seed, tokens, pairs)
     options = checked_options(pairs, deterministic, schedule, precision)
     if not torch.compiler.is_compiling():
-        outputs = _moe(tokens, w1, w2, *others, epilogues, options, main_grad)
-    elif main_grad or operators.has_quantized((), w1, w2):
-        outputs = operators.uncompiled(_moe)(tokens, w1, w2, *others, epilogues, options, main_grad)
+        outputs = _moe(tokens, weights, *others, epilogues, options, main_grad)
+    elif main_grad or operators.has_quantized((), *weights.values()):
+        outputs = operators.uncompiled(_moe)(tokens, weights, *others, epilogues, options, main_grad)
     else:
-        listed = map(operators.listed, (w1, w2))
-        outputs = torch.ops.grouptile.moe(tokens, *listed, *others, *operators.shared(epilogues, tokens, options))
+        outputs = torch.ops.grouptile.moe(*operators.operands(tokens, weights, others, epilogues, options))
     return epilogues.act.epilogue._mlp_results(*outputs) if len(outputs) > 1 else outputs[0]
 
 
 def _moe(
     tokens: Tensor,
-    w1: Any,
-    w2: Any,
+    weights: Arguments,
     ids: Tensor,
-    weights: Tensor,
+    prob: Tensor,
     bias1: Tensor | None,
     bias2: Tensor | None,
     epilogues: Epilogues,
@@ -124,8 +130,8 @@ def _moe(
 ) -> Sequence[Any]:
     leading, choices = tokens.shape[:-1], ids.shape
     if tokens.ndim != 2:
-        tokens, ids, weights = _flattened(tokens, ids, weights)
-    arguments = {"tokens": tokens, "w1": w1, "w2": w2, "topk_ids": ids, "topk_weights": weights}
+        tokens, ids, prob = _flattened(tokens, ids, prob)
+    arguments = {"tokens": tokens, **weights, "topk_ids": ids, "topk_weights": prob}
     arguments |= optional(bias1=bias1, bias2=bias2) | epilogues.arguments(choices, "topk_ids")
     owners = main_grad_owners(main_grad, arguments)
     y, *further = forward(epilogues.layer("moe", options), autocast(arguments, options.precision), owners)
@@ -147,7 +153,7 @@ def _flattened(tokens: Tensor, ids: Tensor, weights: Tensor) -> list[Tensor]:
 
 
 operators.define(
-    "expert_mlp", "Tensor x, Tensor[] w1, Tensor[] w2, Tensor offs, Tensor? prob, Tensor? bias1, Tensor? bias2", _mlp
+    "expert_mlp", "Tensor x, Tensor[] w1, Tensor[] w2, Tensor? offs, Tensor? prob, Tensor? bias1, Tensor? bias2", _mlp
 )
 operators.define(
     "moe",

@@ -11,13 +11,18 @@ from torch import Tensor
 
 from .._autograd.function import forward
 from .._core.tensors import require_memory, require_tensor
-from .._epilogue import LINEAR
+from .._epilogue import LINEAR, Epilogue
 from .._quantized import Quantized
-from .._runtime.layer import Options, checked_options
+from .._runtime.layer import Arguments, Options, checked_options
 from .._trace.calls import Act
+from .._weights import Weight
 from . import operators
-from .arguments import Weight, autocast, main_grad_owners, offsets_beside, operand, optional, weight
+from .arguments import autocast, main_grad_owners, offsets_beside, operand, optional
+from .dense import one_group
 from .epilogues import Epilogues, checked_epilogues
+from .weights import weight
+
+_LINEAR_PAIR = Epilogue("epilogue linear(acc[row, 2*col]) { out y[row, 2*col] = acc }")
 
 
 def offsets(sizes: Tensor | Sequence[int], device: torch.device | str | None = None) -> Tensor:
@@ -35,7 +40,7 @@ def offsets(sizes: Tensor | Sequence[int], device: torch.device | str | None = N
 def grouped_linear(
     x: Tensor | Quantized,
     w: Weight,
-    offs: Tensor,
+    offs: Tensor | None = None,
     act: Act | None = None,
     *,
     seed: int | Tensor | None = None,
@@ -47,33 +52,49 @@ def grouped_linear(
 ) -> Any:
     """`act(x @ w[group].T)` in one kernel, for `x[rows, k]`, `w[groups, n, k]` and end rows `offs[groups]`.
 
-    `w` may be a list of `[n, k]` tensors. With `main_grad`, its gradient is added to the attribute
-    `main_grad` of each of its tensors. Returns a tensor, or a named tuple if `act` has several outputs.
+    Without `offs` it is dense: `w` is `[n, k]`, and `x` is `[..., k]`.
+
+    `w` may be a `LoRA`, a `Pair`, or a list of `[n, k]` tensors. With `main_grad`, its gradient is added to the
+    attribute `main_grad` of each of its tensors. Returns a tensor, or a named tuple if `act` has several outputs.
 
     `seed` is for an `act` that calls `uniform()`. Without it, a seed is drawn from PyTorch's generator.
 
     `x` and `w` may be `Quantized`, as is an output that has a format. A `precision`, which is fp8_block, mxfp8, mxfp4
     or nvfp4, quantises the operands that are not yet, in the backward pass too.
     """
-    x, checked = operand("x", x), weight("w", w)
-    epilogues = checked_epilogues(LINEAR if act is None else act, None, seed, x, pairs)
+    weights = weight("w", w, operand("x", x), offs is None)
+    if act is None:
+        act = _LINEAR_PAIR if "w.gate" in weights else LINEAR
+    epilogues = checked_epilogues(act, None, seed, x, pairs)
     options = checked_options(pairs, deterministic, schedule, precision)
     if not torch.compiler.is_compiling():
-        outputs = _linear(x, checked, offs, epilogues, options, main_grad)
-    elif main_grad or isinstance(x, Quantized) or operators.has_quantized(epilogues.act.epilogue._formats, w):
-        outputs = operators.uncompiled(_linear)(x, checked, offs, epilogues, options, main_grad)
+        outputs = _linear(x, weights, offs, epilogues, options, main_grad)
+    elif (
+        main_grad
+        or isinstance(x, Quantized)
+        or operators.has_quantized(epilogues.act.epilogue._formats, *weights.values())
+    ):
+        outputs = operators.uncompiled(_linear)(x, weights, offs, epilogues, options, main_grad)
     else:
-        shared = operators.shared(epilogues, x, options)
-        outputs = torch.ops.grouptile.grouped_linear(x, operators.listed(checked), offs, *shared)
+        outputs = torch.ops.grouptile.grouped_linear(*operators.operands(x, weights, [offs], epilogues, options))
     return epilogues.act.epilogue._results(*outputs) if len(outputs) > 1 else outputs[0]
 
 
 def _linear(
-    x: Tensor | Quantized, w: Any, offs: Tensor, epilogues: Epilogues, options: Options, main_grad: bool = False
+    x: Tensor | Quantized,
+    weights: Arguments,
+    offs: Tensor | None,
+    epilogues: Epilogues,
+    options: Options,
+    main_grad: bool = False,
 ) -> Sequence[Any]:
-    arguments = {"x": x, "w": w, "offs": offsets_beside(offs, x)} | epilogues.arguments()
+    if offs is None:
+        arguments = one_group(x, weights, {}, epilogues)
+    else:
+        arguments = {"x": x, **weights, "offs": offsets_beside(offs, x), **epilogues.arguments()}
     owners = main_grad_owners(main_grad, arguments)
-    return forward(epilogues.layer("grouped_linear", options), autocast(arguments, options.precision), owners)
+    outputs = forward(epilogues.layer("grouped_linear", options), autocast(arguments, options.precision), owners)
+    return outputs if x.ndim == 2 else epilogues.unflattened(outputs, x.shape[:-1])
 
 
 def apply(
@@ -97,7 +118,7 @@ def apply(
     elif operators.has_quantized(epilogues.act.epilogue._formats):
         outputs = operators.uncompiled(_apply)(c, offs, epilogues, options)
     else:
-        outputs = torch.ops.grouptile.apply(c, offs, *operators.shared(epilogues, c, options))
+        outputs = torch.ops.grouptile.apply(*operators.operands(c, {}, [offs], epilogues, options))
     return epilogues.act.epilogue._results(*outputs) if len(outputs) > 1 else outputs[0]
 
 
@@ -117,5 +138,5 @@ def _apply(c: Tensor, offs: Tensor | None, epilogues: Epilogues, options: Option
     return [each.view(()) if one and isinstance(each, Tensor) else each for each, one in zip(outputs, is_number)]
 
 
-operators.define("grouped_linear", "Tensor x, Tensor[] w, Tensor offs", _linear)
+operators.define("grouped_linear", "Tensor x, Tensor[] w, Tensor? offs", _linear)
 operators.define("apply", "Tensor c, Tensor? offs", _apply)

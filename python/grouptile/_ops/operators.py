@@ -17,7 +17,7 @@ from .._core.tensors import require_number
 from .._epilogue import Bound, named
 from .._quantized import Quantized, Transposed
 from .._runtime.launch import LIBRARY
-from .._runtime.layer import Options
+from .._runtime.layer import Arguments, Options
 from .epilogues import Epilogues
 
 _VERSION = _native.VERSION
@@ -28,46 +28,58 @@ _SHARED = (
 
 
 def define(name: str, operands: str, eager: Callable[..., Any]) -> None:
-    """Registers `eager(*operands, epilogues, options)`."""
-    count = len(operands.split(","))
+    """Registers `eager(rows, weights, *others, epilogues, options)`. Any operands that are lists are the weights."""
+    declared = [operand.split() for operand in operands.split(",")]
 
     def composite(*arguments: Any) -> list[Tensor]:
         if compat.is_func_active():  # a compiler breaks its graph at this type of error
             raise NotImplementedError(f"`grouptile.{name}` cannot be compiled inside a transform of `torch.func`")
         # The dispatcher leaves out the last ones if they have their defaults.
-        shared: Any = (*arguments[count:], None, None, None)[:9]
+        shared: Any = (*arguments[len(declared) :], None, None, None)[:9]
         act, names, inputs, *options, post, seed = shared
-        of_act = dict(zip(names.split(), inputs))
-        of_post = {name.removeprefix("post."): of_act.pop(name) for name in names.split() if "." in name}
-        epilogues = Epilogues(Bound(named(act.partition(" ")[2]), of_act), post and Bound(named(post), of_post), seed)
-        # A stack of weights comes as a list of one.
-        given = (each[0] if isinstance(each, list) and each[0].ndim == 3 else each for each in arguments[:count])
-        return list(eager(*given, epilogues, Options(*options)))
+        weights = {label: each for (kind, label), each in zip(declared, arguments) if kind == "Tensor[]"}
+        rows, *others = (each for (kind, _), each in zip(declared, arguments) if kind != "Tensor[]")
+        scopes: dict[str, dict[str, Any]] = {"": {}, "post": {}}
+        for label, tensor in zip(names.split(), inputs):
+            scope, _, own = label.rpartition(".")
+            if scope in scopes:
+                scopes[scope][own] = tensor
+            else:
+                weights.setdefault(label, []).append(tensor)
+        # What is not a list of matrices comes as a list of one.
+        weights = {label: each if each[0].ndim == 2 else each[0] for label, each in weights.items()}
+        bound = Bound(named(act.partition(" ")[2]), scopes[""]), post and Bound(named(post), scopes["post"])
+        leading = (rows, weights) if weights else (rows,)
+        return list(eager(*leading, *others, Epilogues(*bound, seed), Options(*options)))
 
     LIBRARY.define(f"{name}({operands}, {_SHARED}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
     LIBRARY.impl(name, composite, "CompositeImplicitAutograd")
 
 
-def listed(w: Tensor | list[Tensor]) -> list[Tensor]:
-    return w if isinstance(w, list) else [w]
-
-
-def shared(epilogues: Epilogues, x: Tensor, options: Options) -> tuple[Any, ...]:
-    """The arguments that every operator ends with.
+def operands(
+    x: Tensor, weights: Arguments, others: Sequence[object], epilogues: Epilogues, options: Options
+) -> tuple[Any, ...]:
+    """An operator's arguments. The further parts of the weights go among the epilogues' inputs.
 
     Numbers become tensors, so that a new value is no new graph. The version keeps a compiler's cache from serving
     the trace of another release.
     """
     dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
-    (act, post, seed), inputs = epilogues, []
+    (act, post, seed), names, inputs = epilogues, [], []
     values = act.inputs | ({} if post is None else {f"post.{name}": value for name, value in post.inputs.items()})
-    for name, value in values.items():
-        if not isinstance(value, Tensor):
+    for name, value in (values | {name: part for name, part in weights.items() if "." in name}).items():
+        if not isinstance(value, Tensor) and not (name in weights and isinstance(value, list)):
             number = value if isinstance(value, (float, int)) else require_number(name, value)
             value = torch.ones((), dtype=dtype, device=x.device) * number
-        inputs.append(value)
-    post_key = None if post is None else post.epilogue._key
-    return _VERSION + " " + act.epilogue._key, " ".join(values), inputs, *options, post_key, seed
+        names += [name] * len(_listed(value))
+        inputs += _listed(value)
+    own = [_listed(w) for name, w in weights.items() if "." not in name]
+    keys = _VERSION + " " + act.epilogue._key, None if post is None else post.epilogue._key
+    return x, *own, *others, keys[0], " ".join(names), inputs, *options, keys[1], seed
+
+
+def _listed(w: Tensor | list[Tensor]) -> list[Tensor]:
+    return w if isinstance(w, list) else [w]
 
 
 def has_quantized(formats: Sequence[str | None], *operands: object) -> bool:

@@ -13,8 +13,17 @@ from .._quantized import Quantized
 from .._runtime.launch import launch
 from .._runtime.layer import Arguments, Request, Wanted, checked_options, layer_for
 from .._trace.calls import Act
-from .arguments import Weight, operand, optional, weight
+from .._weights import Weight
+from .arguments import operand, optional
 from .epilogues import checked_epilogues
+from .weights import weight
+
+
+def _operands(x_name: str, x: Tensor | Quantized, w_name: str, w: Weight) -> Arguments:
+    operands = {x_name: operand(x_name, x)} | weight(w_name, w, x)
+    if "w1.gate" in operands:
+        raise TypeError("`w1` is a Pair, which takes two GEMMs; a Step runs one at a time")
+    return operands
 
 
 class Step:
@@ -57,11 +66,11 @@ class Step:
 
         The first is `Quantized` if `act` gives it a format, and in every precision but nvfp4.
         """
-        return [*self._run("fc1", {"x": operand("x", x), "w1": weight("w1", w1)}, saves=keep_product).values()]
+        return [*self._run("fc1", _operands("x", x, "w1", w1), saves=keep_product).values()]
 
     def fc2(self, h: Tensor | Quantized, w2: Weight, dtype: torch.dtype | None = None) -> Tensor:
         """`h @ w2.T + prob * bias2`, in `dtype` if that is given."""
-        operands = {"h": operand("h", h), "w2": weight("w2", w2)}
+        operands = _operands("h", h, "w2", w2)
         y: Tensor = self._run("fc2", operands, [] if dtype is None else [("y", dtype, False)])["y"]
         return y
 
@@ -79,7 +88,7 @@ class Step:
         `"dbias2"`; and `"act.NAME"`, the gradient of an input of `act`. `further` holds the gradients of the further
         outputs of `act`. With `bias2`, its own gradient and its share of `dprob` take one more pass over `dy`.
         """
-        operands = {"dy": operand("dy", dy), "w2": weight("w2", w2), "product": require_tensor("product", product)}
+        operands = _operands("dy", dy, "w2", w2) | {"product": require_tensor("product", product)}
         for name, gradient in zip(self._epilogue.outputs[1:], further):
             operands |= {} if gradient is None else {f"grad.{name}": require_tensor("further", gradient)}
         # For each label, the program's name for it and a tensor of its type.
@@ -99,7 +108,7 @@ class Step:
 
     def dx(self, dc: Tensor | Quantized, w1: Weight) -> Tensor:
         """`dc @ w1`."""
-        dx: Tensor = self._run("dx", {"dc": operand("dc", dc), "w1": weight("w1", w1)})["x"]
+        dx: Tensor = self._run("dx", _operands("dc", dc, "w1", w1))["x"]
         return dx
 
     def dw1(self, dc: Tensor | Quantized, x: Tensor | Quantized, transposed: bool = False) -> Tensor:

@@ -51,8 +51,8 @@ def grouped_wgrad(
 
     onto, dtype = out if accumulate else None, dtype if out is None else out.dtype
     if torch.compiler.is_compiling():
-        shared = operators.shared(_PLAIN, dy, options)
-        dw: Tensor = torch.ops.grouptile.grouped_wgrad(dy, x, offs, onto, dtype, *shared)[0]
+        operands = operators.operands(dy, {}, [x, offs, onto, dtype], _PLAIN, options)
+        dw: Tensor = torch.ops.grouptile.grouped_wgrad(*operands)[0]
     else:
         if out is not None:
             require_writable("out", out)

@@ -15,7 +15,7 @@ from .._core import compat
 from .._core.tensors import DTYPES, is_watched, require_memory, tensors_of
 from .._epilogue import named
 from .._quantized import Quantized, Transposed, assembled, taken_apart
-from .layer import Arguments, Layer, Options, Request, layer_for
+from .layer import ADAPTERS, WEIGHTS, Arguments, Layer, Options, Request, layer_for
 from .weights import with_weights_quantized
 
 LIBRARY = torch.library.Library("grouptile", "DEF")
@@ -94,7 +94,7 @@ def _outline(name: str, value: Any) -> Any:
     """Reading a size with `int` has a compiler guard it. That is done for all that a result's layout depends on."""
 
     def dense(tensor: Tensor) -> tuple[torch.dtype, list[int]]:
-        read_first = int if name in ("w", "w1", "w2", "offs", "route.offs") else compat.example_size
+        read_first = int if name in (*WEIGHTS, *ADAPTERS, "offs", "route.offs") else compat.example_size
         return tensor.dtype, [*map(read_first, tensor.shape[:1]), *map(int, tensor.shape[1:])]
 
     if isinstance(value, list):

@@ -19,7 +19,9 @@ from .._quantized import Quantized, Transposed
 Arguments: TypeAlias = dict[str, Any]
 # A gradient: its argument's name, its type, and whether `n` is its contiguous dimension.
 Wanted: TypeAlias = tuple[str, torch.dtype, bool]
-WEIGHTS = ("w", "w1", "w2")
+FIRST_WEIGHTS = ("w", "w1", "w.gate", "w1.gate")  # those that multiply the call's rows
+WEIGHTS = (*FIRST_WEIGHTS, "w2")
+ADAPTERS = frozenset(f"{weight}.{part}" for weight in WEIGHTS for part in ("a", "b", "scale"))
 
 
 class Request(NamedTuple):

@@ -10,7 +10,7 @@ import torch
 from .._core.tensors import require_memory, stacked, tensors_of
 from .._epilogue import LINEAR
 from .._quantized import Quantized, Transposed
-from .layer import INFERENCE, Arguments, Layer, Options, Request, layer_for
+from .layer import INFERENCE, WEIGHTS, Arguments, Layer, Options, Request, layer_for
 from .weight_cache import cached_weight
 
 _QUANTIZED = frozenset({Quantized, Transposed})
@@ -21,7 +21,7 @@ def with_weights_quantized(layer: Layer, request: Request, arguments: Arguments,
     if layer.options.precision is None and _QUANTIZED.isdisjoint(map(type, arguments.values())):
         return arguments
     transposes = request.direction == "backward" or layer.operation in ("dact", "dx")
-    for name in arguments.keys() & {"w", "w1", "w2"}:
+    for name in arguments.keys() & WEIGHTS:
         require_memory(name, arguments[name])
         arguments[name] = _ready(name, arguments[name], layer.native.weight_format, transposes, in_graph)
     return arguments

@@ -1,0 +1,210 @@
+"""`gt.LoRA`, against the merged weight that it stands for."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import grouptile as gt
+from layers import FFN, GROUPS, HIDDEN, assert_identical, assert_near, batch, dtype_on, plain_moe, with_gradients
+
+SIZES = [0, 209, 1, 17, 0, 40]
+WIDE = gt.Epilogue("epilogue wide(acc[row, col]) { out y[row, col]: f32 = acc }")
+WIDE_PAIR = gt.Epilogue("epilogue wide(acc[row, 2*col]) { out y[row, 2*col]: f32 = acc }")
+
+
+def signs(*shape, device, dtype=torch.bfloat16):
+    """Products of these are small integers, and so exact in every type."""
+    return torch.randint(-1, 2, shape).to(device, dtype)
+
+
+def by_group(x, w):
+    """`x @ w[group].T` in float32, with zeros past the last group."""
+    parts = x.float().split([*SIZES, len(x) - sum(SIZES)])
+    return torch.cat([part @ matrix.T for part, matrix in zip(parts, [*w.float(), 0 * w[0].float()])])
+
+
+def operands(device, rank, n=320, k=128, dtype=torch.bfloat16):
+    torch.manual_seed(rank)
+    shapes = (sum(SIZES) + 3, k), (len(SIZES), n, k), (len(SIZES), rank, k), (len(SIZES), n, rank)
+    return *(signs(*shape, device=device, dtype=dtype) for shape in shapes), gt.offsets(SIZES, device)
+
+
+@pytest.mark.parametrize("rank", [1, 3, 8, 16, 20, 24, 64, 256])
+@pytest.mark.parametrize("n", [100, 320])
+def test_every_rank_gives_the_merged_weights_product(device, rank, n):
+    x, w, a, b, offs = operands(device, rank, n)
+    got = gt.grouped_linear(x, gt.LoRA(w, a, b, 0.5), offs, WIDE)
+    assert_identical(got, by_group(x, w + 0.5 * b.float() @ a.float()))
+
+
+@pytest.mark.parametrize(
+    "pairs, n_major, dtype",
+    [
+        ("halves", False, torch.float16),
+        ("halves", True, torch.bfloat16),
+        ("interleave:1", False, torch.bfloat16),
+        ("interleave:1", True, torch.bfloat16),
+        ("interleave:32", False, torch.bfloat16),
+        ("interleave:5", False, torch.bfloat16),
+    ],
+)
+def test_pairs_and_layouts(device, pairs, n_major, dtype):
+    x, w, a, b, offs = operands(device, 24, dtype=dtype)
+    adapted = gt.LoRA(w.mT.contiguous(), b.mT.contiguous(), a.mT.contiguous()).mT if n_major else gt.LoRA(w, a, b)
+    got = gt.grouped_linear(x, adapted, offs, WIDE_PAIR, pairs=pairs)
+    assert_identical(got, by_group(x, w + b.float() @ a.float()))
+
+
+@pytest.mark.parametrize(
+    "format, precision", [("mxfp4", None), ("nvfp4", None), ("mxfp8", None), ("fp8_128x128", "fp8_block")]
+)
+def test_the_adapter_is_added_unquantised_to_a_quantised_base(device, format, precision):
+    x, w, a, b, offs = operands(device, 16, n=384)
+    base = gt.quantize(w * 3, format)
+    got = gt.grouped_linear(x, gt.LoRA(base, a, b), offs, WIDE_PAIR, precision=precision)
+    expected = gt.grouped_linear(x, base, offs, WIDE_PAIR, precision=precision) + by_group(x, b.float() @ a.float())
+    torch.testing.assert_close(got, expected, rtol=0, atol=2**-20 * float(expected.abs().max()))
+
+
+def test_a_nan_in_one_groups_adapter_reaches_no_other(device):
+    x, w, a, b, offs = operands(device, 3)
+    expected = gt.grouped_linear(x, gt.LoRA(w, a, b), offs, WIDE)
+    for tensor in (a[0], a[2], b[0], b[2], x[-3:]):
+        tensor.fill_(torch.nan)
+    expected[209] = torch.nan
+    got = gt.grouped_linear(x, gt.LoRA(w, a, b), offs, WIDE)
+    torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def adapters(device, rank=8, dtype=None):
+    """Each layer's base, `a` and `b`."""
+    torch.manual_seed(1)
+    shapes = [((n, k), (rank, k), (n, rank)) for n, k in ((2 * FFN, HIDDEN), (HIDDEN, FFN))]
+    options = {"device": device, "dtype": dtype or dtype_on(device)}
+    return [[(torch.randn(GROUPS, *s) / s[1] ** 0.5).to(**options).requires_grad_() for s in each] for each in shapes]
+
+
+def merged(base, a, b, scale=2.0):
+    return base.double() + scale * b.double() @ a.double()
+
+
+def reference(tokens, w1, w2, ids, weights):
+    return plain_moe(tokens.double(), w1, w2, ids, weights.double()).to(tokens.dtype)
+
+
+@pytest.mark.parametrize("trained", ["012345xp", "1245xp", "1", "2", "4", "5", "x"])
+def test_a_step_has_the_gradients_of_the_merged_weights(device, trained):
+    (first, second), (tokens, ids, weights) = adapters(device), batch(device)
+    named = dict(zip("012345xp", [*first, *second, tokens, weights]))
+    leaves = [tensor for name, tensor in named.items() if tensor.requires_grad_(name in trained).requires_grad]
+    got = gt.moe(tokens, gt.LoRA(*first, 2.0), gt.LoRA(*second, 2.0), ids, weights, gt.swiglu)
+    expected = reference(tokens, merged(*first), merged(*second), ids, weights)
+    assert_near(with_gradients(got, leaves), with_gradients(expected, leaves))
+
+
+@pytest.mark.parametrize("format, precision", [("mxfp4", None), ("fp8_128x128", "fp8_block")])
+def test_a_step_over_a_quantised_base(device, format, precision):
+    (first, second), (tokens, ids, weights) = adapters(device, dtype=torch.float32), batch(device, dtype=torch.bfloat16)
+    bases = [gt.quantize(each[0].detach(), format) for each in (first, second)]
+    adapted = [gt.LoRA(base, *each[1:], 2.0) for base, each in zip(bases, (first, second))]
+    plain = [merged(gt.dequantize(each.base), each.a, each.b) for each in adapted]
+    leaves = [tokens, *first[1:], *second[1:]]
+    got = with_gradients(gt.moe(tokens, *adapted, ids, weights, gt.swiglu, precision=precision), leaves)
+    assert_near(got, with_gradients(reference(tokens, *plain, ids, weights), leaves))
+
+
+def test_a_tokens_bits_do_not_depend_on_the_batch_or_the_schedule(device):
+    w1, w2 = (gt.LoRA(*each) for each in adapters(device, 24, torch.bfloat16))
+    tokens, ids, weights = batch(device, 300, torch.bfloat16)
+    whole = gt.moe(tokens, w1, w2, ids, weights, gt.swiglu)
+    with torch.no_grad():
+        assert_identical(gt.moe(tokens[7:8], w1, w2, ids[7:8], weights[7:8], gt.swiglu), whole[7:8])
+        assert_identical(gt.moe(tokens, w1, w2, ids, weights, gt.swiglu, schedule="tile 64 x 256"), whole)
+
+
+def test_it_works_with_lists_biases_row_statistics_and_post():
+    (first, second), (x, _, _) = adapters("cpu"), batch("cpu")
+    bias1, prob = torch.randn(GROUPS, 2 * FFN).double().requires_grad_(), torch.rand(len(x)).double().requires_grad_()
+    options = {"bias1": bias1, "prob": prob, "post": lambda y: y.softmax(-1)}
+    leaves, offs = [x, bias1, prob, *first, *second], gt.offsets([5, 0, 20, 10])
+
+    def step(w1, w2):
+        y = gt.expert_mlp(x, w1, w2, offs, lambda gate, up: gate.softmax(-1) * up, **options)
+        return with_gradients(y, leaves)
+
+    listed = gt.LoRA(list(first[0]), *first[1:], 2.0)
+    assert_near(step(listed, gt.LoRA(*second, 2.0)), step(merged(*first), merged(*second)))
+
+
+def test_adapters_stack():
+    (base, a, b), (_, c, d), x = adapters("cpu")[0], adapters("cpu", 3)[0], batch("cpu")[0]
+    leaves, offs = [x, base, a, b, c, d], gt.offsets([5, 0, 20, 10])
+    got = gt.grouped_linear(x, gt.LoRA(gt.LoRA(base, a, b, 2.0), c, d, 0.25), offs, gt.swiglu)
+    expected = gt.grouped_linear(x, merged(merged(base, a, b), c, d, 0.25), offs, gt.swiglu)
+    assert_near(with_gradients(got, leaves), with_gradients(expected, leaves))
+
+
+def test_a_step_object_takes_it():
+    (first, second), x, offs = adapters("cpu"), batch("cpu")[0].detach(), gt.offsets([5, 0, 20, 10])
+
+    def run(w1, w2, step=gt.Step(offs, gt.swiglu)):  # noqa: B008
+        h, product = step.fc1(x, w1)
+        return [step.fc2(h, w2), step.dx(step.dact(x, w2, product, ["dc"])["dc"], w1)]
+
+    assert_near(run(gt.LoRA(*first, 2.0), gt.LoRA(*second, 2.0)), run(merged(*first), merged(*second)))
+
+
+def test_nothing_of_a_frozen_weights_size_is_made():
+    class Largest(TorchDispatchMode):
+        elements = 0
+
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            results = function(*arguments, **keywords or {})
+            for result in results if isinstance(results, list) else [results]:
+                self.elements = max(self.elements, result.numel() if torch.is_tensor(result) else 0)
+            return results
+
+    layers, (tokens, ids, weights) = adapters("cpu", 2), batch("cpu", 5)
+    w1, w2 = (gt.LoRA(base.detach(), a, b) for base, a, b in layers)
+    with Largest() as largest:
+        gt.moe(tokens, w1, w2, ids, weights, gt.swiglu).sum().backward()
+    assert 0 < largest.elements < w2.base.numel()
+    assert all(factor.grad.abs().sum() > 0 for factor in (w1.a, w1.b, w2.a, w2.b))
+
+
+def test_float32_adapters_under_autocast_and_compile(device):
+    layers, (tokens, ids, weights) = adapters(device, dtype=torch.float32), batch(device, dtype=torch.float32)
+    leaves = [tokens, *layers[0], *layers[1]]
+
+    def forward(tokens, scale):
+        with torch.autocast(device, torch.bfloat16):
+            return gt.moe(tokens, gt.LoRA(*layers[0], scale), gt.LoRA(*layers[1], scale), ids, weights, gt.swiglu)
+
+    eager = with_gradients(forward(tokens, 2.0), leaves)
+    assert eager[0].dtype == torch.bfloat16
+    compiled = torch.compile(forward, fullgraph=True, backend="aot_eager")
+    assert_identical(with_gradients(compiled(tokens, 2.0), leaves), eager)
+
+
+@pytest.mark.parametrize(
+    "change, error, message",
+    [
+        (lambda w, a, b: (w, a.mT, b), ValueError, r"`w.a` has shape \[4, 32, 8\]; expected \[4, rank, 32\]"),
+        (lambda w, a, b: (w, a[0], b), ValueError, r"`w.a` has shape \[8, 32\]; expected \[4, rank, 32\]"),
+        (lambda w, a, b: (w, a[:, :0], b[..., :0]), ValueError, "with a rank of 1 or more"),
+        (lambda w, a, b: (w, a, b[..., :4]), ValueError, r"`w.b` has shape \[4, 48, 4\]; expected \[4, 48, 8\]"),
+        (lambda w, a, b: (w, a, b.long()), TypeError, "`w.b` has type torch.int64"),
+        (lambda w, a, b: (w, a, None), TypeError, "`w.b` is a NoneType"),
+        (lambda w, a, b: (w, a, b, torch.ones(())), TypeError, "`w.scale` is a Tensor; expected a number"),
+    ],
+)
+def test_a_wrong_adapter_is_named(change, error, message):
+    with pytest.raises(error, match=message):
+        gt.grouped_linear(batch("cpu")[0], gt.LoRA(*change(*adapters("cpu")[0])), gt.offsets([5, 0, 20, 10]))
+
+
+def test_a_second_derivative_is_refused():
+    x = batch("cpu")[0]
+    y = gt.grouped_linear(x, gt.LoRA(*adapters("cpu")[0]), gt.offsets([5, 0, 20, 10]))
+    with pytest.raises(RuntimeError, match="no second derivative with a `LoRA`"):
+        torch.autograd.grad(y.sum(), x, create_graph=True)
