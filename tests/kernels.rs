@@ -136,19 +136,23 @@ fn a_low_rank_product_is_fast_in_every_mainloop() {
     let plain = [Epilogue::linear(), expert.keeping_product(), expert.fused_backward().unwrap().epilogue];
     let plain = plain.iter().map(|epilogue| (epilogue.name().to_owned(), support::outline(epilogue, 2, 8, 8)));
     let is_chosen = |name: &str| name.starts_with("mxfp4_weights") || name == "fp8_block_swiglu_fc1";
-    let calls = plain.chain(support::quantized::calls().into_iter().filter(|(name, _)| is_chosen(name)));
+    let quantized = support::quantized::calls().into_iter().filter(|(name, _)| is_chosen(name));
+    let calls =
+        plain.chain(quantized.map(|(name, call)| (name, call.try_map(|_, part| Ok(part.with_data(()))).unwrap())));
     let mut kernels = Vec::new();
     for (name, call) in calls {
         let mut shapes = std::collections::HashMap::new();
         call.try_map(|name, tensor| Ok(tensor.with_data(shapes.insert(name.to_owned(), tensor.shape.clone()))))
             .unwrap();
         let factor = |shape: &[usize]| Tensor::new((), DType::Bf16, shape);
-        let (rows, cols) = (factor(&[shapes["x"][0], 16]), factor(&[shapes["w"][0], shapes["w"][1], 16]));
-        for (arch, backend) in [(HOPPER, "backend hopper"), ("sm_80", "backend portable")] {
-            let mut call = call.clone().plus_low_rank(rows.clone(), cols.clone());
+        for (arch, backend, rank) in
+            [(HOPPER, "backend hopper", 16), (HOPPER, "backend hopper", 64), ("sm_80", "backend portable", 16)]
+        {
+            let (rows, cols) = (factor(&[shapes["x"][0], rank]), factor(&[shapes["w"][0], shapes["w"][1], rank]));
+            let mut call = call.clone().plus_low_rank(rows, cols);
             call.options.arch = arch.parse().unwrap();
             call.options.schedule = Some(Epilogue::linear().parse_schedule(backend).unwrap().into());
-            kernels.push((format!("{arch} {name}"), Plan::new(&call).unwrap().emit()));
+            kernels.push((format!("{arch} {name}, rank {rank}"), Plan::new(&call).unwrap().emit()));
         }
     }
     assert_fast(&kernels);

@@ -247,7 +247,10 @@ fn check_low_rank<D>(call: &Call<D>, sizes: Sizes) -> Result<()> {
             [count, rank]
         );
     }
-    same_type(("rows", rows), ("b", cols)).map(drop)
+    if !same_type(("rows", rows), ("b", cols))?.is_float() {
+        refuse!(Type, "the low-rank factors have type {}; expected a floating-point type", rows.dtype);
+    }
+    Ok(())
 }
 
 fn lines<D>(call: &Call<D>, environment: Environment) -> ScheduleOptions {

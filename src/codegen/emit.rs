@@ -3,9 +3,9 @@
 use serde_json::{Value, json};
 
 use super::{FRAGMENT_ROWS, Form, Gemm, Plan, TileScheduler, abi, epilogue, parameters, quantized};
+use crate::Reduce;
 use crate::common::schedule::{Claim, Loop, Mix};
 use crate::quant::Format;
-use crate::{DType, Reduce};
 
 pub fn kernel(plan: &Plan) -> String {
     let Plan { key, epilogue, block, .. } = plan;
@@ -21,7 +21,7 @@ pub fn kernel(plan: &Plan) -> String {
         "interleave": key.interleave(),
         "interleaved_n_major": halves == 2 && key.interleave() == 1 && key.form == Form::Rows { n_major: true },
         "max_indexed_groups": key.max_indexed_groups(),
-        "low_rank": key.low_rank.map(DType::word),
+        "low_rank": key.low_rank.map(|of| json!({ "dtype": of.dtype.word(), "loops": of.loops })),
         "slots": plan.reduce() != Some(Reduce::Atomic),
         "epi_stages": block.epilogue_stages.count,
         "epi_tiles_per_stage": block.epilogue_stages.tiles_per_stage,

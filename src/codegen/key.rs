@@ -36,6 +36,13 @@ impl Written {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct LowRankKey {
+    pub dtype: DType,
+    /// Whether its rank is more than the 16 that one MMA takes.
+    pub loops: bool,
+}
+
 /// A call as its kernel sees it. A tensor that has another type or layout is repacked on the way in or out.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct KernelKey {
@@ -57,8 +64,8 @@ pub struct KernelKey {
     pub pointer_array: bool,
     /// The operand whose rows the kernel gathers.
     pub gathers: Option<Side>,
-    /// The type of the factors of a low-rank product that is added to the GEMM's.
-    pub low_rank: Option<DType>,
+    /// A low-rank product that is added to the GEMM's.
+    pub low_rank: Option<LowRankKey>,
     /// Whether the groups have so few rows that the kernel's time is that of reading its weights, as in decoding.
     pub small_batch: bool,
     pub trace: bool,
@@ -90,8 +97,9 @@ impl KernelKey {
             refuse!(Type, "`{operand}` has type {dtype}; expected bf16 or f16 on the GPU");
         }
 
-        let low_rank = call.low_rank.as_ref().map(|factors| factors.rows.dtype);
-        if let Some(dtype) = low_rank.filter(|dtype| !matches!(dtype, DType::Bf16 | DType::F16)) {
+        let low_rank = call.low_rank.as_ref().map(|factors| &factors.rows);
+        let low_rank = low_rank.map(|rows| LowRankKey { dtype: rows.dtype, loops: rows.shape[1] > 16 });
+        if let Some(LowRankKey { dtype: dtype @ (DType::F32 | DType::F64), .. }) = low_rank {
             refuse!(Type, "the low-rank factors have type {dtype}; expected bf16 or f16 on the GPU");
         }
 

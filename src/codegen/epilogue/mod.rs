@@ -11,6 +11,7 @@ pub use emit::holes;
 use hoist::Hoisted;
 pub use quantized_store::{QuantizedStores, fused_format};
 
+use super::key::LowRankKey;
 use super::{FRAGMENT_ROWS, KIB, KernelKey, SUBTILE, WG_COLS};
 use crate::ir::listing::Names;
 use crate::ir::{Across, Along, Formula, Reduction};
@@ -22,9 +23,6 @@ const TALLEST: u32 = 192;
 const LIGHT_COST: u32 = 192;
 const LIGHT_REGISTERS: u32 = 28;
 
-/// What a low-rank product keeps in registers.
-const LOW_RANK_REGISTERS: u32 = 12;
-
 #[derive(Clone, Debug)]
 pub struct EpiloguePlan {
     /// Lowered, with only the wanted outputs.
@@ -35,7 +33,7 @@ pub struct EpiloguePlan {
     pub reductions: Vec<ReducedOutput>,
     pub quantized: QuantizedStores,
     hoisted: Hoisted,
-    has_low_rank: bool,
+    low_rank: Option<LowRankKey>,
 }
 
 /// An output that is reduced over rows or columns.
@@ -80,7 +78,7 @@ impl EpiloguePlan {
             reductions: reductions.collect(),
             quantized: QuantizedStores::of(&formula, key),
             hoisted: Hoisted::of(&formula),
-            has_low_rank: key.low_rank.is_some(),
+            low_rank: key.low_rank,
             formula,
         }
     }
@@ -151,13 +149,18 @@ impl EpiloguePlan {
     /// Whether it is cheap enough for the tallest tile, and for an unrolled loop.
     pub fn is_light(&self) -> bool {
         let only_maps = self.reductions.is_empty() && self.quantized.stores.is_empty();
-        only_maps && self.fragment_cost() <= LIGHT_COST && self.registers() <= LIGHT_REGISTERS
+        only_maps
+            && !self.low_rank.is_some_and(|low_rank| low_rank.loops)
+            && self.fragment_cost() <= LIGHT_COST
+            && self.registers() <= LIGHT_REGISTERS
     }
 
     /// The tallest tile whose accumulators leave it enough registers, if the mainloop itself needs hardly any.
     pub fn max_rows(&self) -> u32 {
-        match self.registers() {
-            _ if self.is_light() => TALLEST,
+        // A low-rank product takes as many registers as one more fragment.
+        let low_rank = self.low_rank.map_or(0, |_| FRAGMENT_ROWS);
+        match self.registers() + low_rank {
+            _ if self.is_light() => TALLEST - low_rank,
             0..=48 => 160,
             49..=80 => 128,
             81..=112 => 96,
@@ -177,7 +180,6 @@ impl EpiloguePlan {
         let quantized = self.quantized.stores.iter().map(|store| 16 + 8 * tiles * store.halves);
         let kept = hoisted.by_tile.len() + 2 * hoisted.by_col.len() + 4 * hoisted.words_by_row();
         let temporaries = hoisted.element_width + (hoisted.element_cost / 16).min(16);
-        let low_rank = self.has_low_rank.then_some(LOW_RANK_REGISTERS);
-        partials.chain(aux).chain(quantized).chain(low_rank).sum::<u32>() + kept as u32 + temporaries
+        partials.chain(aux).chain(quantized).sum::<u32>() + kept as u32 + temporaries
     }
 }

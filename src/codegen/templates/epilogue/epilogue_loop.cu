@@ -38,7 +38,7 @@ DEVICE void run_epilogue(const Arguments& arguments, const Problem& p, const Til
     Fragment fragment;
     product(fragment, top / FRAGMENT_ROWS);
 {{#if low_rank}}
-    low_rank.add_to(fragment, top);
+    low_rank.add_to(fragment);
 {{/if}}
 #pragma unroll
     for (u32 epi_tile = 0; epi_tile < EPI_TILES; ++epi_tile) {
