@@ -136,7 +136,8 @@ def test_a_child_forked_after_the_import_can_use_the_device(device):
 @pytest.mark.gpu
 def test_new_sizes_compile_nothing_and_hold_no_memory():
     def keys(rows):
-        with gt.record() as launches:
+        # Autograd's thread would hold the last tensors for a moment after the backward pass has returned.
+        with gt.record() as launches, torch.autograd.set_multithreading_enabled(False):
             Mlp(SWIGLU, "cuda", [rows, 3] * (1 + rows % 3), k=8 * (1 + rows % 20), cols=8 * (1 + rows % 50)).run()
         return tuple(launch.key for launch in launches)
 

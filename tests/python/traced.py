@@ -36,7 +36,7 @@ def check(function, device, *, halves=False, width=COLS, act=None, pairs="halves
     wide = copy.deepcopy(function).double() if isinstance(function, nn.Module) else function
     exact = c.detach().double().requires_grad_()
     y = wide(*(half.clone() for half in exact.chunk(2, -1))) if halves else wide(exact.clone())
-    expected = with_gradients(y, [exact, *leaves_of(wide)])
+    expected = with_gradients(y.to(c.dtype), [exact, *leaves_of(wide)])
     assert_near(got, [theirs.to(ours.dtype) for ours, theirs in zip(got, expected, strict=True)])
 
 
