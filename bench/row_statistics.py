@@ -55,6 +55,7 @@ def host_microseconds() -> dict[str, float]:
     x, w = (torch.randn(shape, device="cuda").bfloat16() for shape in [(64, 64), (4, 128, 64)])
     call = partial(gt.grouped_linear, x, w, gt.offsets([16] * 4, "cuda"))
     acts: dict[str, Any] = {"gt.swiglu": gt.swiglu, "gt.trace(function)": gt.trace(swiglu), "a function": swiglu}
+    acts["a function that must run"] = partial(swiglu)
     laps = [{name: microseconds(partial(call, act), 200, wait=False) for name, act in acts.items()} for _ in range(5)]
     return {name: min(lap[name] for lap in laps) for name in acts}
 

@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import math
 import pickle
 import types
 
@@ -18,6 +19,7 @@ from traced import COLS, check, on, product
 
 import grouptile as gt
 from grouptile._trace.calls import resolve
+from grouptile._trace.recording import Recording
 from layers import FFN, GROUPS, HIDDEN, assert_identical, assert_near, batch, experts, step, with_gradients
 
 SCALE = 1.0
@@ -380,3 +382,25 @@ def test_a_graph_break_inside_the_function(compiler):
     c = product("cpu")
     compiled = torch.compile(lambda c: gt.apply(function, c), backend=compiler)
     assert_near(with_gradients(compiled(c), [c]), with_gradients(function(c), [c]))
+
+
+def test_a_self_contained_function_runs_again_only_when_a_number_changes(monkeypatch):
+    runs, run = [], Recording.run
+    monkeypatch.setattr(Recording, "run", lambda *arguments: runs.append(0) or run(*arguments))
+    c = torch.linspace(-2, 2, 8, dtype=torch.float64)
+
+    def function(x, *, shift=1.0):
+        return torch.nn.functional.silu(x).tanh() * gain + shift * math.pi
+
+    for gain, shift, total in ((2.0, 1.0, 1), (2.0, 1.0, 1), (3.0, 1.0, 2), (3.0, 1.0, 2), (3.0, 0.5, 3)):  # noqa: B007
+        function.__kwdefaults__ = {"shift": shift}
+        torch.testing.assert_close(gt.apply(function, c), function(c))
+        assert len(runs) == total
+
+
+def test_a_function_that_reads_pytorchs_state_runs_in_every_call():
+    def function(x):
+        return x * torch.randint(2**20, ()).item()
+
+    c = torch.ones(1, dtype=torch.float64)
+    assert len({gt.apply(function, c).item() for _ in range(4)}) > 1

@@ -1,15 +1,15 @@
 """A function or a module in the place of an epilogue.
 
-Nothing is assumed about what a function depends on. It runs on proxies at every call, and the steps and numbers that
-this records are the key to its translation, so no translation can go stale.
+Unless a guard covers all that a function reads, it runs on proxies at every call. The steps and numbers that this
+records are the key to its translation, so no translation can go stale.
 """
 
 from __future__ import annotations
 
 import marshal
 from collections.abc import Callable, Sequence
-from functools import lru_cache
-from types import CodeType
+from functools import lru_cache, partial
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import torch
@@ -20,6 +20,7 @@ from .._core.tensors import tensors_of
 from .._epilogue import Bound, Epilogue, Value, bound
 from .compiled import plan_in_graph
 from .frames import TraceError
+from .guards import guarded
 from .recording import NUMBER, Recording, Step
 from .replay import Labels, NeedsNumbers, Script, translate
 from .signature import name_of, owner_of, positional
@@ -58,14 +59,20 @@ class _Plan(NamedTuple):
 
 
 def _traced_call(function: Callable[..., Any], x: Tensor) -> Bound:
-    parameters, code = positional(function)
-    dtype, is_compiled = torch.float64 if x.dtype == torch.float64 else torch.float32, is_dynamo_compiling()
+    dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
+    if type(function) is FunctionType and not is_dynamo_compiling():
+        return guarded(function, dtype, partial(_recorded, function, x, dtype))
+    return _recorded(function, x, dtype)[0]
+
+
+def _recorded(function: Callable[..., Any], x: Tensor, dtype: torch.dtype) -> tuple[Bound, Recording]:
+    (parameters, code), is_compiled = positional(function), is_dynamo_compiling()
     recording = Recording(len(parameters), x.device, dtype, is_compiled)
     epilogue, sources = plan_in_graph(function, recording) if is_compiled else _plan(function, code, recording)
     inputs: dict[str, Value] = {}
     for name, source, index in sources:
         inputs[name] = recording.numbers[index] if source == "number" else _as_input(recording.tensors[index], x)
-    return Bound(epilogue, inputs)
+    return Bound(epilogue, inputs), recording
 
 
 def _as_input(tensor: Tensor, x: Tensor) -> Tensor:
