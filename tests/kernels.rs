@@ -145,9 +145,8 @@ fn a_low_rank_product_is_fast_in_every_mainloop() {
         call.try_map(|name, tensor| Ok(tensor.with_data(shapes.insert(name.to_owned(), tensor.shape.clone()))))
             .unwrap();
         let factor = |shape: &[usize]| Tensor::new((), DType::Bf16, shape);
-        for (arch, backend, rank) in
-            [(HOPPER, "backend hopper", 16), (HOPPER, "backend hopper", 64), ("sm_80", "backend portable", 16)]
-        {
+        for (arch, rank) in [(HOPPER, 16), (HOPPER, 64), (HOPPER, 256), ("sm_80", 16)] {
+            let backend = if arch == HOPPER { "backend hopper" } else { "backend portable" };
             let (rows, cols) = (factor(&[shapes["x"][0], rank]), factor(&[shapes["w"][0], shapes["w"][1], rank]));
             let mut call = call.clone().plus_low_rank(rows, cols);
             call.options.arch = arch.parse().unwrap();

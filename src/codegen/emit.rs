@@ -21,7 +21,7 @@ pub fn kernel(plan: &Plan) -> String {
         "interleave": key.interleave(),
         "interleaved_n_major": halves == 2 && key.interleave() == 1 && key.form == Form::Rows { n_major: true },
         "max_indexed_groups": key.max_indexed_groups(),
-        "low_rank": key.low_rank.map(|of| json!({ "dtype": of.dtype.word(), "loops": of.loops })),
+        "low_rank": key.low_rank.map(|of| json!({ "dtype": of.dtype.word(), "k_steps": of.k_steps, "loops": of.loops })),
         "slots": plan.reduce() != Some(Reduce::Atomic),
         "epi_stages": block.epilogue_stages.count,
         "epi_tiles_per_stage": block.epilogue_stages.tiles_per_stage,

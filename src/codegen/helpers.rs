@@ -29,6 +29,8 @@ pub fn blocks_for_runs(runs: usize, length: usize) -> usize {
 pub enum Helper {
     /// Copies a tensor from one layout and type to another.
     Repack,
+    /// The same for a transpose of whole 16-byte chunks, whose elements have so many bytes.
+    Transpose(usize),
     /// The final reduce, which combines the slots of reductions in a fixed order.
     SumSlots,
     /// Finds the first difference between two buffers.
@@ -67,6 +69,7 @@ impl Helper {
     pub fn kind(self) -> &'static str {
         match self {
             Self::Quantize(Quantizer { measures: true, .. }) => "amax",
+            Self::Transpose(_) => "repack",
             _ => self.template(),
         }
     }
@@ -79,6 +82,7 @@ impl Helper {
     fn template(self) -> &'static str {
         match self {
             Self::Repack => "repack",
+            Self::Transpose(_) => "transpose",
             Self::SumSlots => "sum_slots",
             Self::Compare => "compare",
             Self::Quantize(_) => "quantize",
@@ -91,6 +95,7 @@ impl Helper {
     pub fn parameter(self) -> abi::Struct {
         match self {
             Self::Repack => parameters::repack(),
+            Self::Transpose(_) => parameters::transpose(),
             Self::SumSlots => parameters::sum_slots(),
             Self::Compare => parameters::compare(),
             Self::Quantize(_) => parameters::quantize(),
@@ -124,6 +129,7 @@ impl Helper {
         let of_format = |format: Format| [json!({ "format": format.word() }), quantized::holes([format])];
         let (templates, own) = match self {
             Self::Repack | Self::SumSlots | Self::Compare | Self::Combine => (&*SHARED, Vec::new()),
+            Self::Transpose(bytes) => (&*SHARED, vec![json!({ "element_bytes": bytes })]),
             Self::Route(id) => (&*SHARED, vec![json!({ "id": id.word() })]),
             Self::Dequantize(format) => (&*SHARED, of_format(format).into()),
             Self::Quantize(quantizer) => {

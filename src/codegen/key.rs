@@ -39,7 +39,9 @@ impl Written {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct LowRankKey {
     pub dtype: DType,
-    /// Whether its rank is more than the 16 that one MMA takes.
+    /// The MMAs, of 16 ranks each, whose factors are in registers at once: 1, 2 or 4.
+    pub k_steps: u32,
+    /// Whether the rank is more than that.
     pub loops: bool,
 }
 
@@ -98,7 +100,10 @@ impl KernelKey {
         }
 
         let low_rank = call.low_rank.as_ref().map(|factors| &factors.rows);
-        let low_rank = low_rank.map(|rows| LowRankKey { dtype: rows.dtype, loops: rows.shape[1] > 16 });
+        let low_rank = low_rank.map(|rows| {
+            let k_steps = rows.shape[1].div_ceil(16).next_power_of_two();
+            LowRankKey { dtype: rows.dtype, k_steps: k_steps.min(4) as u32, loops: k_steps > 4 }
+        });
         if let Some(LowRankKey { dtype: dtype @ (DType::F32 | DType::F64), .. }) = low_rank {
             refuse!(Type, "the low-rank factors have type {dtype}; expected bf16 or f16 on the GPU");
         }

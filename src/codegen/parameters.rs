@@ -166,6 +166,15 @@ pub fn repack() -> Struct {
     Struct::new("Copy").with(layout, "from to", "").with(U32, "batches lines halves cols by_line", "")
 }
 
+pub fn transpose() -> Struct {
+    Struct::new("Transposition")
+        .with(Pointer("const uint4"), "from", "")
+        .with(Pointer("uint4"), "to", "")
+        .with(U64, "from_batch from_pitch to_batch to_pitch", "in chunks")
+        .with(U32, "batches", "")
+        .with(U32, "across down", "the squares of one matrix of `from`")
+}
+
 pub fn sum_slots() -> Struct {
     let reduction = Struct::new("Reduction")
         .with(Pointer("const float"), "slots", "")

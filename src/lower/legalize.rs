@@ -5,7 +5,7 @@ use super::quantized::stack;
 use super::{Step, pointer_array};
 use crate::codegen::Plan;
 use crate::codegen::abi::record;
-use crate::codegen::helpers::{Helper, blocks_for_runs};
+use crate::codegen::helpers::{Helper, THREADS, blocks_for_runs};
 use crate::codegen::layout::{ALIGNMENT, Address, Layout, Workspace};
 use crate::ir::{Across, Axes};
 use crate::{Along, DType, Pairs, Result, Tensor};
@@ -139,6 +139,9 @@ impl<'a> Legalizer<'a> {
         }
         let (steps, ends) =
             if is_output { (&mut self.after, [ours, theirs]) } else { (&mut self.before, [theirs, ours]) };
+        if let Some(step) = transpose(&ends) {
+            return steps.push(step);
+        }
         let [from, to] = ends.map(|Layout { address, dtype, batch, line, col, half, pairs }| {
             let block = pairs.block(col.extent);
             record! {
@@ -152,4 +155,25 @@ impl<'a> Legalizer<'a> {
         let copy = record! { from, to, batches, lines, halves, cols, by_line };
         steps.push(Step::helper(Helper::Repack, blocks_for_runs(batches * outer * halves, inner), copy));
     }
+}
+
+/// The fast kernel for a copy that only swaps which dimension is contiguous, if all of its chunks are whole.
+fn transpose([from, to]: &[Layout; 2]) -> Option<Step> {
+    let (bytes, has_lines_innermost) = (from.dtype.size(), from.is_addressable(true));
+    let side = ALIGNMENT / bytes;
+    let [(inner, outer), (to_outer, _)] =
+        [from, to].map(|of| if has_lines_innermost { (of.line, of.col) } else { (of.col, of.line) });
+    let fits = from.dtype == to.dtype && bytes <= 2 && from.half.extent == 1;
+    let is_whole = inner.extent.is_multiple_of(side) && outer.extent.is_multiple_of(side);
+    if !(fits && is_whole && from.is_addressable(has_lines_innermost) && to.is_addressable(!has_lines_innermost)) {
+        return None;
+    }
+    let (batches, across, down) = (from.batch.extent, inner.extent / side, outer.extent / side);
+    let transposition = record! {
+        from: from.address, to: to.address, batches, across, down,
+        from_batch: from.batch.stride / side, from_pitch: outer.stride / side,
+        to_batch: to.batch.stride / side, to_pitch: to_outer.stride / side,
+    };
+    let warps = batches * across.div_ceil(8) * down.div_ceil(4);
+    Some(Step::helper(Helper::Transpose(bytes), warps.div_ceil(THREADS as usize / 32), transposition))
 }

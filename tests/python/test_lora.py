@@ -29,7 +29,7 @@ def operands(device, rank, n=320, k=128, dtype=torch.bfloat16):
     return *(signs(*shape, device=device, dtype=dtype) for shape in shapes), gt.offsets(SIZES, device)
 
 
-@pytest.mark.parametrize("rank", [1, 3, 8, 16, 20, 24, 64, 256])
+@pytest.mark.parametrize("rank", [1, 3, 8, 16, 20, 48, 64, 80, 256])
 @pytest.mark.parametrize("n", [100, 320])
 def test_every_rank_gives_the_merged_weights_product(device, rank, n):
     x, w, a, b, offs = operands(device, rank, n)
@@ -208,3 +208,13 @@ def test_a_second_derivative_is_refused():
     y = gt.grouped_linear(x, gt.LoRA(*adapters("cpu")[0]), gt.offsets([5, 0, 20, 10]))
     with pytest.raises(RuntimeError, match="no second derivative with a `LoRA`"):
         torch.autograd.grad(y.sum(), x, create_graph=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rank", [8, 40])
+def test_a_factor_whose_ranks_are_not_contiguous_is_transposed(rank):
+    x, w, a, b, offs = operands("cuda", rank, n=328)
+    with gt.record() as launches:
+        got = gt.grouped_linear(x, gt.LoRA(w, a, b.mT.contiguous().mT), offs, WIDE)
+    assert [launch.kind for launch in launches] == ["rows", "repack", "rows"]
+    assert_identical(got, by_group(x, w + b.float() @ a.float()))

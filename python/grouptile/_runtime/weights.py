@@ -34,8 +34,8 @@ def _ready(name: str, w: Any, format: str | None, transposes: bool, in_graph: bo
         # FP8 tensor cores need k contiguous, and square blocks can be transposed without changing a value.
         if transposes == (source is not w) or source.format not in ("fp8_128x128", "fp8_tensor") or source.ndim != 3:
             return w
-        make = partial(_transpose, source)
-        copy = cached_weight(source.parts, (source.format, True), make, in_graph) or make()
+        if not (copy := cached_weight(source.parts, (source.format, True), partial(_transpose, source), in_graph)):
+            return w
     elif format is None:
         return w
     elif kept := cached_weight(

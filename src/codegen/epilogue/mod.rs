@@ -157,8 +157,8 @@ impl EpiloguePlan {
 
     /// The tallest tile whose accumulators leave it enough registers, if the mainloop itself needs hardly any.
     pub fn max_rows(&self) -> u32 {
-        // A low-rank product takes as many registers as one more fragment.
-        let low_rank = self.low_rank.map_or(0, |_| FRAGMENT_ROWS);
+        // Each k-step of a low-rank product takes as many registers as one more fragment.
+        let low_rank = self.low_rank.map_or(0, |low_rank| low_rank.k_steps * FRAGMENT_ROWS);
         match self.registers() + low_rank {
             _ if self.is_light() => TALLEST - low_rank,
             0..=48 => 160,
