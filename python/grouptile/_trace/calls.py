@@ -71,12 +71,15 @@ def _recorded(function: Callable[..., Any], x: Tensor, dtype: torch.dtype) -> tu
     epilogue, sources = plan_in_graph(function, recording) if is_compiled else _plan(function, code, recording)
     inputs: dict[str, Value] = {}
     for name, source, index in sources:
-        inputs[name] = recording.numbers[index] if source == "number" else _as_input(recording.tensors[index], x)
+        if source == "number":
+            inputs[name] = recording.numbers[index]
+        else:
+            inputs[name] = _as_input(recording.tensors[index], epilogue._input_axes[name], x)
     return Bound(epilogue, inputs), recording
 
 
-def _as_input(tensor: Tensor, x: Tensor) -> Tensor:
-    if tensor.ndim > 1:
+def _as_input(tensor: Tensor, axes: Sequence[str], x: Tensor) -> Tensor:
+    if tensor.ndim > 1 and len(axes) < 2:
         return tensor.flatten()
     # PyTorch's operators take a CPU tensor without dimensions beside any device.
     return tensor.to(x.device) if tensor.is_cpu and not x.is_cpu and not tensor.ndim else tensor

@@ -16,6 +16,8 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LIBRARIES = (_TORCH, os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen")
 # `autograd.Function.apply` asks from one of these files which of its arguments are tensors.
 _APPLY = (os.path.join(_TORCH, "autograd", "function.py"), os.path.join(_TORCH, "_functorch", "utils.py"))
+# Its hooks on a module ask too, and then move whatever has a `to`.
+_ACCELERATE = os.path.join("", "accelerate", "utils", "operations.py")
 
 CUSTOM_BACKWARD = (
     "autograd.Function",
@@ -54,6 +56,8 @@ def objection_to_type_test(code: CodeType) -> tuple[str, str] | None:
     """
     if code.co_filename in _APPLY:
         return CUSTOM_BACKWARD
+    if _ACCELERATE in code.co_filename:
+        return None
     if code.co_filename.startswith(_LIBRARIES) and code is not torch.is_tensor.__code__:
         return None
     names = set(code.co_names)

@@ -19,6 +19,7 @@ Step: TypeAlias = tuple[Any, tuple[Token, ...], tuple[tuple[str, Token], ...], b
 
 PRODUCT: Step = ("product", (), (), False)
 NUMBER = ("number",)
+_INDEXING = Tensor.__getitem__
 _SETTINGS = (str, type(...), torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
@@ -46,8 +47,23 @@ class Recording:
         return result._index
 
     def call(self, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any] | None) -> Proxy:
+        if function is _INDEXING and self._is_group(arguments[1]):
+            return self._by_group(arguments[0])
+        if function == "to" and self._is_group(arguments[0]):  # as accelerate's hooks move every argument
+            return self.add("group", (), ())
         named = tuple(zip(keywords, map(self.token, keywords.values()))) if keywords else ()
         return self.add(function, tuple(map(self.token, arguments)), named)
+
+    def _is_group(self, value: Any) -> bool:
+        return type(value) is Proxy and self.steps[value._index][0] == "group"
+
+    def _by_group(self, table: Tensor) -> Proxy:
+        """`table[groups]`, which makes the table an input by `group`."""
+        if table.ndim not in (1, 2):
+            refuse_here("getitem", f"the tensor has shape {list(table.shape)}; expected [groups] or [groups, cols]")
+        axes = ("group",) if table.ndim == 1 or table.shape[1] == 1 else ("group", "col")
+        rows = self.add("clone", (("tensor", self._capture(table), axes, 2, table.dtype),), ())
+        return rows if table.ndim == 2 else self.add("squeeze", (rows._index,), ())
 
     def add(self, function: Any, arguments: tuple[Token, ...], keywords: tuple[tuple[str, Token], ...]) -> Proxy:
         steps = self.steps
@@ -147,6 +163,11 @@ class Proxy:
 
     def __repr__(self) -> str:
         return "<a traced value, which has no data>"
+
+
+def groups_of(x: Any) -> Any:
+    """For a function that is being traced on `x`: each row's group, with which it may index a tensor."""
+    return x._recording.add("group", (), ())
 
 
 def _proxies_in(value: Any) -> list[Proxy]:

@@ -110,6 +110,8 @@ class _Replay:
             return operators.tensor(value, (ROWS, 2 * COLS if self.splits else COLS))
         if isinstance(function, Input):
             return self._input(function, "step", at)
+        if function == "group":
+            return operators.tensor("the experts' indices can only index a tensor, as they are", (ROWS,), torch.int64)
         keywords = {name: self._argument(token) for name, token in named}  # in the order in which they were recorded
         arguments = [self._argument(token) for token in tokens]
         operators.is_detached = detached
