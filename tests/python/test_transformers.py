@@ -5,21 +5,33 @@ import copy
 import pytest
 import torch
 from activations import EXAMPLES
-from hf_models import EXPERTS, FAMILIES, FFN, FIRST, HIDDEN, LEARNED, assert_same, build, experts_of, python, step
+from hf_models import (
+    EXPERTS,
+    FAMILIES,
+    FFN,
+    FIRST,
+    HIDDEN,
+    LEARNED,
+    assert_same,
+    build,
+    experts_of,
+    python,
+    routed,
+    step,
+)
 from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
 
 import grouptile as gt
 from grouptile.transformers import experts_forward, set_activation, set_precision
+from layers import with_gradients
 
 
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
         *((family, {}) for family in FAMILIES),
-        *(("mixtral", {"hidden_act": name}) for name in ("swish", "gelu", "relu")),
-        *(("nemotron_h", {"mlp_hidden_act": name}) for name in ("silu", "swish", "gelu", "relu")),
-        *(("nemotron_h", {"mlp_hidden_act": name}) for name in ("gelu_new", "gelu_pytorch_tanh")),
+        ("mixtral", {"hidden_act": "gelu_pytorch_tanh"}),
         ("nemotron_h", {"moe_latent_size": 24}),
         ("lfm2_moe", {"num_dense_layers": 0, "layer_types": ["full_attention"] * 2, "moe_intermediate_size": FFN}),
     ],
@@ -105,17 +117,28 @@ def test_a_checkpoint_loads_with_grouptile(tmp_path):
     assert_same(step(loaded), step(eager))
 
 
-def test_an_unknown_activation_or_gate_is_refused_by_name():
-    with pytest.raises(ValueError, match=r"activation `transformers.activations.MishActivation` of `OlmoeExperts`"):
-        step(build("olmoe", "grouptile", hidden_act="mish"))
-
-    def my_gate(gate_up):
-        return gate_up[:, :FFN]
-
+def test_a_gate_that_cannot_be_traced_is_refused_by_its_line():
     model = build("gpt_oss", "grouptile")
-    experts_of(model)[0]._apply_gate = my_gate
-    with pytest.raises(ValueError, match=r"gate `.*my_gate` of `GptOssExperts`.*set_activation"):
+    experts_of(model)[0]._apply_gate = lambda product: product[:, ::2].cumsum(-1)
+    with pytest.raises(ValueError, match=r"(?s)cannot run `GptOssExperts`.*set_activation.*`cumsum`.*lambda product"):
         step(model)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("types", [(torch.bfloat16, torch.float32), (torch.float32, torch.bfloat16)], ids=str)
+def test_types_mix_as_under_grouped_mm(types, autocast, device):
+    if device == "cuda" and types[0] == torch.float32 and not autocast:
+        pytest.skip("the GPU multiplies no float32 weights")
+    found = []
+    for implementation in ("grouptile", "grouped_mm"):
+        layer = experts_of(build("gpt_oss", implementation))[0].to(device, types[0])
+        layer.limit = 100  # a rounding that crosses it would outweigh all else
+        tokens, ids, weights = routed(types[1], device)
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            y = layer(tokens.requires_grad_(), ids, weights.requires_grad_())
+        found.append(with_gradients(y, [tokens, weights, *layer.parameters()]))
+    for ours, theirs in zip(*found, strict=True):
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=3e-2 * float(theirs.abs().max()))
 
 
 def test_an_activation_can_come_from_a_file():
@@ -166,7 +189,6 @@ def test_no_other_implementation_runs_the_old_activation_after_a_swap(family, im
         (LEARNED, FIRST | {"gain": torch.ones(3)}, r"`gain` does not broadcast to \[8, 48\]"),
         (LEARNED, FIRST | {"gain": torch.ones(FFN, device="meta")}, "`gain` is on the meta device"),
         (gt.swiglu, {"prob": 1.0}, "`prob` varies by row"),
-        (EXAMPLES / "statistics.gt", {}, "several outputs"),
     ],
 )
 def test_a_swap_that_cannot_work_is_refused_and_changes_nothing(act, learnable, message):

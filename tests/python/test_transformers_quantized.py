@@ -270,17 +270,18 @@ def test_other_layouts_are_refused_by_name(quantization, message, tmp_path):
         load(tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"moe_intermediate_size": 224}, "224 rows each of gate and up, so one block of 128 x 128 would hold both"),
-        ({"swiglu_limit": 7.0}, "does not know the gate `.*FP8Experts._apply_gate`"),
-    ],
-)
-def test_fp8_experts_that_would_run_wrongly_are_refused(changes, message, tmp_path):
-    write(tmp_path, "float32 scales", **changes)
-    with pytest.raises(ValueError, match=message):
+def test_fp8_experts_whose_blocks_hold_gate_and_up_are_refused(tmp_path):
+    write(tmp_path, "float32 scales", moe_intermediate_size=224)
+    with pytest.raises(ValueError, match="224 rows each of gate and up, so one block of 128 x 128 would hold both"):
         step(load(tmp_path))
+
+
+def test_fp8_experts_keep_their_limit(tmp_path):
+    write(tmp_path / "free", "mxfp8")
+    write(tmp_path / "limited", "mxfp8", swiglu_limit=0.5)
+    model, plain = load(tmp_path / "limited"), experts_of(dequantized(tmp_path / "free", "mxfp8", "batched_mm"))[0]
+    plain._apply_gate = lambda x: plain.act_fn(x.chunk(2, -1)[0].clamp(max=0.5)) * x.chunk(2, -1)[1].clamp(-0.5, 0.5)
+    torch.testing.assert_close(experts_of(model)[0](*routed(model)), plain(*routed(model)))
 
 
 def test_experts_that_transformers_dequantises_unasked_give_a_warning():

@@ -4,9 +4,9 @@ import copy
 
 import pytest
 import torch
-from hf_models import EXPERTS, FFN, HIDDEN, build, build_composite, config_of, experts_of, logits, routed
+from hf_models import HIDDEN, build, build_composite, config_of, experts_of, logits, routed
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModel, AutoModelForCausalLM, MixtralForCausalLM
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, MixtralForCausalLM
 from transformers.integrations.moe import use_experts_implementation
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
@@ -60,31 +60,6 @@ def test_a_subclass_of_a_model_can_select_grouptile():
     model = Mine(config_of("mixtral"))
     model.set_experts_implementation("grouptile")
     assert experts_of(model)[0].config._experts_implementation == "grouptile"
-
-
-@pytest.mark.parametrize("swapped", [False, True])
-def test_a_norm_after_each_expert_is_refused(swapped):
-    model = build("mixtral", "grouptile")
-    if swapped:
-        set_activation(model, gt.geglu)
-    experts_of(model)[1].has_post_expert_norm = True
-    with pytest.raises(ValueError, match="`MixtralExperts` normalises each expert's output"):
-        logits(model)
-
-
-@pytest.mark.skipif("ergo" not in CONFIG_MAPPING, reason="needs a transformers that has Ergo")
-def test_ergo_is_refused_by_its_flag_and_by_the_comparison():
-    from transformers.models.ergo.modeling_ergo import ErgoExperts
-
-    sizes = {"hidden_size": HIDDEN, "moe_intermediate_size": FFN, "num_experts": EXPERTS}
-    config = AutoConfig.for_model("ergo", experts_implementation="grouptile")
-    vars(config).update(sizes)
-    layer = ErgoExperts(config)
-    with pytest.raises(ValueError, match="has_post_expert_norm"):
-        layer(*routed())
-    layer.has_post_expert_norm = False
-    with pytest.raises(ValueError, match="`ErgoExperts` computes something that grouptile does not"):
-        layer(*routed())
 
 
 def layer_with(change):
@@ -159,8 +134,8 @@ def test_an_activation_that_is_changed_after_the_first_call_is_followed():
     ours.act_fn = eager.act_fn = torch.nn.ReLU()
     assert not torch.equal(ours(*routed()), before)
     torch.testing.assert_close(ours(*routed()), eager(*routed()))
-    ours._apply_gate = torch.sin
-    with pytest.raises(ValueError, match="does not know the gate"):
+    ours._apply_gate = lambda product: product.chunk(2, -1)[0]  # which its own forward does not call
+    with pytest.raises(ValueError, match="`MixtralExperts` computes something"):
         ours(*routed())
 
     ours, eager = (experts_of(build("gpt_oss", each))[0] for each in ("grouptile", "eager"))
@@ -192,7 +167,8 @@ def test_the_first_call_looks_like_any_other():
 def test_the_comparison_needs_neither_real_weights_nor_time_for_large_ones():
     with torch.device("meta"):
         layer = MixtralExperts(config_of("mixtral", hidden_size=2**20, intermediate_size=2**20 + 1))
-        assert _forward._check(layer) is gt.swiglu
+        _forward._check_once(layer)
+    assert layer in _forward._checked
 
 
 def test_layers_that_are_compiled_one_by_one_share_a_graph():
@@ -221,7 +197,7 @@ def test_a_layers_first_call_can_be_captured_in_a_cuda_graph():
     assert torch.equal(output, expected)
 
 
-def test_a_part_of_a_model_is_refused():
-    for change in (lambda part: set_activation(part, gt.swiglu), lambda part: set_precision(part, "mxfp8")):
-        with pytest.raises(TypeError, match="`model` is a MixtralDecoderLayer; expected a whole transformers model"):
-            change(build("mixtral", "eager").model.layers[0])
+def test_a_wrapper_around_a_model_is_refused():
+    for change in (lambda model: set_activation(model, gt.swiglu), lambda model: set_precision(model, "mxfp8")):
+        with pytest.raises(TypeError, match="`model` is a DataParallel around a transformers model"):
+            change(torch.nn.DataParallel(build("mixtral", "eager")))

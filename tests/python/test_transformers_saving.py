@@ -178,12 +178,17 @@ def test_a_composite_model_keeps_the_record_in_its_text_config(part, tmp_path):
     assert "grouptile" not in json.dumps(saved["vision_config"])
 
 
-def test_layers_that_differ_are_refused_before_anything_is_written(tmp_path):
-    model, other = changed(build("mixtral", "eager")), build("mixtral", "eager")
-    model.model.layers[1] = other.model.layers[1]
-    with pytest.raises(ValueError, match="differ in activation or precision"):
-        model.save_pretrained(tmp_path)
-    assert not list(tmp_path.iterdir())
+def test_layers_that_differ_come_back(tmp_path):
+    model = build("mixtral", "eager", num_hidden_layers=3)
+    changed(model.model.layers[0])
+    set_precision(model.model.layers[2].mlp.experts, "mxfp8")
+    assert_equal(reloaded(model, tmp_path), model)
+    saved = json.loads((tmp_path / "config.json").read_text())
+    first, *others = saved["grouptile"]["layers"]
+    assert "epilogue" in first and others == [{}, {"precision": "mxfp8"}]
+    assert saved["fusion_config"] == {"grouptile": True}
+    with pytest.raises(ValueError, match="it describes 3 layers of experts, and the model has 2"):
+        AutoModelForCausalLM.from_pretrained(tmp_path, num_hidden_layers=2)
 
 
 LOAD = """

@@ -25,9 +25,15 @@ class Activation(LearnableInputs):
     def __init__(self, act: Bound) -> None:
         super().__init__()
         self._act = act
+        self._outputs: dict[str, Tensor] = {}  # of the last call
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the outputs, whose autograd graph cannot be copied."""
+        return {name: value for name, value in vars(self).items() if name not in ("_outputs", "_compiled_call_impl")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._outputs = {}
         if "_initial" not in state:  # version 0.1.0 pickled only the parameters, in the weights' type
             for parameter in self.parameters():
                 parameter.data = parameter.data.to(learnable_dtype(parameter.dtype))
@@ -89,8 +95,6 @@ def activation_for(
     """`act` with parameters of the sizes that `layer` gives its axes."""
     act = act(**dict.fromkeys(learnable)) if isinstance(act, Epilogue) else bound(act)
     epilogue, axes = act.epilogue, act.epilogue._input_axes
-    if len(epilogue.outputs) > 1:
-        raise ValueError(f"`{epilogue.name}` has several outputs, and transformers has a place for one")
     product, needed = epilogue.inputs[0], "2*col" if layer.has_gate else "col"
     if axes[product][-1] != needed:
         kind = "gated" if layer.has_gate else "not gated"

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
+from .._trace.frames import TraceError
 from ._activation import has_epilogue
 from ._layers import is_experts, sizes_of
 from ._weights import is_quantized, like_plain, weight_names
@@ -31,6 +32,11 @@ def compare_with_own_forward(layer: Any, ours: Callable[..., Tensor]) -> None:
     try:
         with ThreadPoolExecutor(1) as thread:
             error = thread.submit(_relative_error, layer, ours).result()
+    except TraceError as cause:
+        raise ValueError(
+            f"grouptile cannot run `{name}`; {advice}, or pass an activation to "
+            f"`grouptile.transformers.set_activation`. It {cause}"
+        ) from cause
     except Exception as cause:
         raise ValueError(f"grouptile cannot compare `{name}` with its own forward ({cause}); {advice}") from cause
     if not error <= _TOLERANCE:
@@ -75,6 +81,8 @@ def _small_copy(module: nn.Module, smaller: Mapping[int, int], generator: torch.
             if not value.is_floating_point():
                 return torch.zeros(shape, dtype=value.dtype)
             return torch.randn(shape, dtype=torch.float32, generator=generator) / 3
+        if type(value) is tuple:  # such as a norm's `normalized_shape`
+            return tuple(map(shrunk, value))
         return smaller.get(value, value) if type(value) is int else value
 
     small: Any = object.__new__(type_before_parametrizations(module))

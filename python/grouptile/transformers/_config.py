@@ -7,19 +7,21 @@ The record is `config.grouptile`, on the config that the experts belong to. It i
     learnable  [name, first value] for each learnable input, in the order of the parameters
     precision  its name
 
+Where the layers differ, its one key is `layers`, with such a record for each in order.
+
 A value is a number, or {"dtype": name, "data": nested lists}.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import Epilogue
+from .._epilogue import named
 from ..nn import Experts
 from ._activation import Value, activation_for, has_epilogue, install
 from ._layers import is_experts
@@ -70,7 +72,7 @@ def record(model: Any) -> None:
     """Makes the model's config say what its experts do now."""
     for config, layers in _layers_by_config(model):
         vars(config).pop("grouptile", None)
-        if layers and (described := _describe(layers[0])):
+        if layers and (described := _describe_all(layers)):
             config.grouptile = described
     _require_grouptile(model.config)
 
@@ -78,15 +80,6 @@ def record(model: Any) -> None:
 @contextmanager
 def recorded(model: Any) -> Iterator[None]:
     """`record` for the length of a save. The config then goes back, as another model may share it."""
-    for _, layers in _layers_by_config(model):
-        # The first values of learnable inputs may differ, since the checkpoint has the current ones.
-        kinds = [each | {"learnable": list(dict(each.get("learnable", ())))} for each in map(_describe, layers)]
-        if any(repr(kind) != repr(kinds[0]) for kind in kinds):
-            raise ValueError(
-                f"the experts of `{type(model).__name__}` differ in activation or precision, and their config can "
-                "record only one of each; call `set_activation` and `set_precision` on the whole model, or save its "
-                "`state_dict()`"
-            )
     before = [(vars(config), dict(vars(config))) for config in configs_in(model.config)]
     record(model)
     try:
@@ -96,6 +89,13 @@ def recorded(model: Any) -> Iterator[None]:
             for key in _WRITTEN:
                 attributes.pop(key, None)
             attributes.update({key: old[key] for key in _WRITTEN if key in old})
+
+
+def _describe_all(layers: list[Any]) -> Record:
+    records = [_describe(layer) for layer in layers]
+    # The first values of learnable inputs may differ, since a checkpoint has the current ones.
+    kinds = {repr(each | {"learnable": list(dict(each.get("learnable", ())))}) for each in records}
+    return records[0] if len(kinds) == 1 else {"layers": records}
 
 
 def _describe(layer: Any) -> Record:
@@ -116,7 +116,8 @@ def _require_grouptile(config: Any) -> str | dict[str, Any]:
     ask for another. So the config also lists grouptile as a fusion, which `from_pretrained` checks in any case.
     """
     inner = {key: needed for key, each in _sub_configs(config).items() if (needed := _require_grouptile(each))}
-    implementation = "grouptile" if "epilogue" in record_of(config) else inner
+    records = record_of(config).get("layers", [record_of(config)])
+    implementation = "grouptile" if any("epilogue" in each for each in records) else inner
     fusions = dict(vars(config).get("fusion_config") or {})
     if implementation:
         config.experts_implementation, config.fusion_config = implementation, fusions | {"grouptile": True}
@@ -128,33 +129,40 @@ def _require_grouptile(config: Any) -> str | dict[str, Any]:
     return implementation
 
 
-def restore(model: Any) -> None:
+def restore(model: Any, is_part: Callable[[], bool] = lambda: False) -> None:
     """Gives the experts of a model that is being built what its config records."""
     if not any(map(record_of, configs_in(model.config))):
         return
     for config, layers in _layers_by_config(model):
-        # A model inside this one has restored its own layers.
-        layers = [layer for layer in layers if not has_epilogue(layer) and not hasattr(layer, "_grouptile_precision")]
-        if layers and record_of(config):
+        if layers and (stored := record_of(config)):
             try:
-                _restore_layers(layers, **record_of(config))
+                _restore_layers(layers, stored, is_part)
             except (TypeError, ValueError, KeyError, RuntimeError) as error:
                 raise ValueError(f"cannot restore the `grouptile` entry of the model's config: {error}") from error
     _require_grouptile(model.config)  # reading a config consumes `experts_implementation`
 
 
-def _restore_layers(
-    layers: list[Any], epilogue: str | None = None, inputs: Any = (), learnable: Any = (), precision: str | None = None
+def _restore_layers(layers: list[Any], stored: Record, is_part: Callable[[], bool]) -> None:
+    records = stored["layers"] if list(stored) == ["layers"] else [stored] * len(layers)
+    if len(records) != len(layers):
+        if is_part():  # the model around it has them all
+            return
+        raise ValueError(f"it describes {len(records)} layers of experts, and the model has {len(layers)}")
+    for layer, each in zip(layers, records):
+        # A model inside this one has restored its own layers.
+        if not has_epilogue(layer) and not hasattr(layer, "_grouptile_precision"):
+            _restore_layer(layer, **each)
+
+
+def _restore_layer(
+    layer: Any, epilogue: str | None = None, inputs: Any = (), learnable: Any = (), precision: str | None = None
 ) -> None:
     check_precision(precision)
     if epilogue is not None:
-        act, first_values = Epilogue(epilogue)(**_decode(inputs)), _decode(learnable)
-        for layer in layers:
-            install(activation_for(layer, act, first_values), layer)
-    for layer in layers:
-        layer._grouptile_precision = precision
-        if layer.config._experts_implementation is None:  # a config with no model of its own, so no default either
-            layer.config._experts_implementation = "grouptile"
+        install(activation_for(layer, named(f"|{epilogue}")(**_decode(inputs)), _decode(learnable)), layer)
+    layer._grouptile_precision = precision
+    if layer.config._experts_implementation is None:  # a config with no model of its own, so no default either
+        layer.config._experts_implementation = "grouptile"
 
 
 def check_precision(precision: str | None) -> None:

@@ -59,7 +59,7 @@ def extend_models(modeling_utils: Any) -> None:
     @wrapt.patch_function_wrapper(base, "post_init")
     def build(method: Method, model: Any, args: Any, kwargs: Any) -> Any:
         _refuse_if_unused(model, base)
-        _config.restore(model)
+        _config.restore(model, lambda: _is_part(model, base))
         return method(*args, **kwargs)
 
     @wrapt.patch_function_wrapper(base, "initialize_weights")  # which also ends the loading of a checkpoint
@@ -110,13 +110,15 @@ def _refuse_to_leave(model: Any, choice: Any) -> None:
 def _refuse_if_unused(model: Any, base: type) -> None:
     """Refuses a model that selects grouptile and has no experts for it, unless it is a part, such as a vision tower."""
     chosen = [getattr(config, "_experts_implementation", None) for config in _config.configs_in(model.config)]
-    if "grouptile" not in chosen:
-        return
-    # A part has no link to the model that is building it, but for that model's constructor on the stack.
+    if "grouptile" in chosen and not _is_part(model, base):
+        experts_of(model)
+
+
+def _is_part(model: Any, base: type) -> bool:
+    """A part has no link to the model that is building it, but for that model's constructor on the stack."""
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "__init__"]
     builders = [frame.f_locals.get("self") for frame in frames]
-    if not any(isinstance(builder, base) and builder is not model for builder in builders):
-        experts_of(model)
+    return any(isinstance(builder, base) and builder is not model for builder in builders)
 
 
 def extend_fusions(fusion_mapping: Any) -> None:
