@@ -64,3 +64,7 @@ def test_every_mode_moves_the_weights_as_one_process_does(ranks, where, toleranc
 
 def test_float32_learnable_inputs_train_beside_bf16_weights():
     torchrun(2, Path(__file__).with_name("sharded.py"))
+
+
+def test_weights_that_are_sharded_by_expert():
+    torchrun(2, Path(__file__).with_name("dtensors.py"))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._autograd.function import forward
+from .._core.sharded import local
 from .._core.tensors import require_memory, require_tensor
 from .._epilogue import Epilogue
 from .._runtime.layer import Arguments, Options, checked_options
@@ -49,6 +50,7 @@ def expert_mlp(
     """
     weights = weight("w1", w1, require_tensor("x", x), offs is None) | weight("w2", w2, x, offs is None)
     epilogues = checked_epilogues(act, post, seed, x, pairs)
+    bias1, bias2 = local("bias1", bias1), local("bias2", bias2)
     others, options = (offs, prob, bias1, bias2), checked_options(pairs, deterministic, schedule, precision)
     if not torch.compiler.is_compiling():
         outputs = _mlp(x, weights, *others, epilogues, options, main_grad)
@@ -105,6 +107,7 @@ def moe(
     `[..., top, cols]`. The other arguments, and the result, are those of `expert_mlp`.
     """
     weights = weight("w1", w1, require_tensor("tokens", tokens)) | weight("w2", w2, tokens)
+    bias1, bias2 = local("bias1", bias1), local("bias2", bias2)
     others = require_tensor("topk_ids", topk_ids), require_tensor("topk_weights", topk_weights), bias1, bias2
     epilogues = checked_epilogues(act, post, seed, tokens, pairs)
     options = checked_options(pairs, deterministic, schedule, precision)

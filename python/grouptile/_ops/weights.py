@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core.sharded import local
 from .._core.tensors import require_memory, require_tensor
 from .._quantized import Quantized, Transposed
 from .._runtime.layer import Arguments
@@ -28,7 +29,7 @@ def weight(name: str, w: Weight, rows: Tensor | Quantized, is_dense: bool = Fals
         if (require_tensor(name, w) if isinstance(w, Tensor) else w).ndim != 3 - is_dense:
             expected = "[n, k], as `offs` is None" if is_dense else "[groups, n, k]"
             raise ValueError(f"`{name}` has shape {list(w.shape)}; expected {expected}")
-        return {name: _one_group(w) if is_dense else w}
+        return {name: _one_group(w) if is_dense else local(name, w)}
     if is_dense:
         raise TypeError(f"`{name}` is a {type(w).__name__}; expected one matrix, as `offs` is None")
     return {name: _matrices(name, w)}
@@ -79,6 +80,7 @@ def _adapted(name: str, w: LoRA, rows: Tensor | Quantized, is_dense: bool) -> Ar
     halves = [half for half in (f"{name}.gate", name) if half in parts]
     *groups, n, k = _shape(parts[name])[is_dense:]
     a, b = require_tensor(f"{name}.a", w.a), require_tensor(f"{name}.b", w.b)
+    a, b = (a, b) if is_dense else (local(f"{name}.a", a), local(f"{name}.b", b))
     if a.ndim != len(groups) + 2 or list(a.shape) != [*groups, a.shape[-2], k] or not a.shape[-2]:
         expected = ", ".join(map(str, [*groups, "rank", k]))
         raise ValueError(f"`{name}.a` has shape {list(a.shape)}; expected [{expected}], with a rank of 1 or more")

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from .._core.sharded import local
 from .._core.tensors import tensors_of
 from .._epilogue import Bound, Epilogue, Value, bound
 from .compiled import plan_in_graph
@@ -38,7 +39,10 @@ def resolve(act: Act, x: object, pairs: str, name: str = "act") -> Bound:
     else:
         act = act() if isinstance(act, Traced) and act._members else bound(act, name)
     require_layout(act.epilogue, pairs, name)
-    return act
+    if not act.inputs:
+        return act
+    axes = act.epilogue._input_axes
+    return Bound(act.epilogue, {key: local(key, v) if "group" in axes[key] else v for key, v in act.inputs.items()})
 
 
 def is_function(act: object) -> TypeGuard[Callable[..., Tensor]]:
