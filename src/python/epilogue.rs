@@ -76,6 +76,11 @@ impl Epilogue {
         self.0.is_random()
     }
 
+    #[getter]
+    fn has_statistics(&self) -> bool {
+        self.0.formula().has_statistics()
+    }
+
     fn quote(&self, line: usize) -> Option<String> {
         self.0.quote(line)
     }

@@ -22,6 +22,8 @@ Value = Tensor | float
 class Activation(LearnableInputs):
     """An epilogue as the `act_fn` of an experts module. Its parameters are the epilogue's learnable inputs."""
 
+    _sizes: tuple[int, int] | None = None  # the experts and columns of the whole layer; version 0.1.0 pickled none
+
     def __init__(self, act: Bound) -> None:
         super().__init__()
         self._act = act
@@ -84,6 +86,23 @@ def has_epilogue(layer: Any) -> bool:
     return hasattr(getattr(layer, "act_fn", None), "_act")
 
 
+def check_sharding(layer: Any) -> None:
+    """Refuses what would go wrong in a call that sees only this rank's experts, or only its columns."""
+    activation, (groups, _, ffn) = layer.act_fn, sizes_of(layer)
+    if activation._sizes in (None, (groups, ffn)):
+        return
+    epilogue, kind = activation._act.epilogue, "expert" if ffn == activation._sizes[1] else "tensor"
+    if next(activation.parameters(), None) is not None:
+        reason = "has learnable inputs, whose gradients it would not add up"
+    elif len(epilogue.outputs) > 1:
+        reason = "has further outputs, of which each rank would have a part"
+    elif kind == "tensor" and epilogue._native.has_statistics:
+        reason = "has row statistics, and each rank has a part of each row"
+    else:
+        return
+    raise ValueError(f"transformers' {kind} parallelism cannot run `{epilogue.name}`, which {reason}; use FSDP2 or DDP")
+
+
 def install(activation: Activation, layer: Any) -> None:
     layer.act_fn = activation
     layer._apply_gate = activation.forward  # or another implementation would run gpt-oss's old gate unnoticed
@@ -119,7 +138,7 @@ def activation_for(
             raise ValueError(f"`{name}` varies by row, so it cannot be learnable")
         shape = [extents[axis] for axis in axes[name]] or [1]  # FSDP shards no parameter without a dimension
         activation.add_input(name, shape, _first_value(name, value, shape), like)
-    activation._is_hf_initialized = not like.is_meta
+    activation._is_hf_initialized, activation._sizes = not like.is_meta, (groups, ffn)
     return activation
 
 

@@ -15,7 +15,7 @@ import grouptile as gt
 
 from .._trace.calls import Act
 from .._trace.recording import groups_of
-from ._activation import has_epilogue
+from ._activation import check_sharding, has_epilogue
 from ._comparison import compare_with_own_forward
 from ._outputs import keep
 from ._weights import Weight, plain_weight, precision_for, weight_names, weight_of
@@ -83,6 +83,8 @@ def _norm(module: Any, y: Tensor) -> Any:
 def _check_once(module: Any) -> None:
     """Refuses a module that computes anything but `_moe`, on its first call and after its activation is replaced."""
     if _checked.get(module) != (parts := _activation_parts(module)):
+        if has_epilogue(module):
+            check_sharding(module)
         compare_with_own_forward(module, _moe)
         _checked[module] = parts
 
