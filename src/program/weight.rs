@@ -82,6 +82,9 @@ impl Weight {
         x: &Rows,
         saves: Option<usize>,
     ) -> Result<Call<BufferId>> {
+        if self.has_adapter(b) {
+            self.linear_after(b, kernel, &Epilogue::linear(), x, None)?.outputs()?; // so that errors name the weights
+        }
         let projected = self.project(b, kernel, x)?;
         if let (Some(projected), Some(_)) = (&projected, saves) {
             b.last.push((self.part("projected"), projected.clone(), saves));

@@ -117,6 +117,14 @@ def test_dense_weights_keep_their_main_grad_and_take_a_precision(device):
     assert_identical([w.main_grad for w in weights], list(expected))
 
 
+def test_a_weight_that_a_call_uses_twice_gets_both_shares_in_its_main_grad(device):
+    x, w = leaves_of(device, (7, HIDDEN), (HIDDEN, HIDDEN), dtype=torch.bfloat16)
+    expected = torch.autograd.grad(gt.expert_mlp(x, gt.Pair(w, w), w).sum(), w)
+    w.main_grad, w.overwrite_main_grad = torch.ones_like(w, dtype=torch.float32), True
+    gt.expert_mlp(x, gt.Pair(w, w), w, main_grad=True).sum().backward()
+    assert_near([w.main_grad.bfloat16()], expected)
+
+
 @pytest.mark.parametrize(
     "call, error, message",
     [
@@ -127,6 +135,7 @@ def test_dense_weights_keep_their_main_grad_and_take_a_precision(device):
         (lambda x, g, u, d: gt.grouped_linear(x, gt.Pair(g, u), act=gt.gelu), ValueError, "weights are a pair, but"),
         (lambda x, g, u, d: gt.grouped_linear(x, gt.Pair(g, u), pairs="interleave:1"), ValueError, "expected halves"),
         (lambda x, g, u, d: gt.grouped_linear(x, gt.Pair(gt.Pair(g, u), u)), TypeError, "`w.gate` is a Pair"),
+        (lambda x, g, u, d: gt.expert_mlp(x, g, d, gt.gelu), TypeError, "`offs` is a Epilogue"),
         (lambda x, g, u, d: gt.expert_mlp(x, gt.Pair(g, u), gt.Pair(d, d)), TypeError, "`w2` is a Pair"),
         (lambda x, g, u, d: gt.expert_mlp(x, gt.Pair(g, u), d, prob=x), ValueError, r"`prob` .* expected \[3, 7\]"),
     ],

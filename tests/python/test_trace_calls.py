@@ -404,3 +404,53 @@ def test_a_function_that_reads_pytorchs_state_runs_in_every_call():
 
     c = torch.ones(1, dtype=torch.float64)
     assert len({gt.apply(function, c).item() for _ in range(4)}) > 1
+
+
+def test_a_module_without_parameters_runs_again_only_when_it_changes(monkeypatch):
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.gain = nn.LeakyReLU(0.25), 2.0
+
+        def forward(self, x):
+            return self.inner(x) * self.gain
+
+    runs, run = [], Recording.run
+    monkeypatch.setattr(Recording, "run", lambda *arguments: runs.append(0) or run(*arguments))
+    module, c = Gated(), torch.linspace(-2, 2, 8, dtype=torch.float64)
+    changes = [
+        lambda: None,
+        lambda: setattr(module, "gain", 3.0),
+        lambda: setattr(module.inner, "negative_slope", 0.5),
+        lambda: setattr(module, "inner", nn.Tanh()),
+    ]
+    for count, change in enumerate(changes, 1):
+        change()
+        torch.testing.assert_close([gt.apply(module, c), gt.apply(module, c)], [module(c)] * 2)
+        assert len(runs) == count
+    module.inner.register_forward_hook(lambda _, __, y: -y)
+    torch.testing.assert_close(gt.apply(module, c), module(c))
+
+
+def test_a_sequence_of_modules_is_seen_to_change():
+    module, c = nn.Sequential(nn.ELU(1.0)), torch.linspace(-2, 2, 8, dtype=torch.float64)
+    for alpha in (1.0, 2.0):
+        module[0].alpha = alpha
+        torch.testing.assert_close(gt.apply(module, c), module(c))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_layers_that_differ_in_a_number_are_recomputed_as_they_first_ran(reentrant):
+    def block(p, temperature, x):
+        return F.dropout(gt.apply(lambda x: F.dropout((x / temperature).softmax(-1), p) * x.softmax(-1), x), 0.5)
+
+    def step(call):
+        torch.manual_seed(0)
+        y = x = torch.randn(4, 8, dtype=torch.float64, requires_grad=True)
+        for numbers in ((0.0, 1.0), (0.1, 1.0), (0.1, 2.0)):
+            y = y + call(block, *numbers, y)
+        y.square().sum().backward()
+        return y, x.grad
+
+    checkpointed = step(lambda *call: torch.utils.checkpoint.checkpoint(*call, use_reentrant=reentrant))
+    torch.testing.assert_close(checkpointed, step(lambda block, *arguments: block(*arguments)), rtol=0, atol=0)

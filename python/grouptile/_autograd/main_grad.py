@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._core import compat
-from .._core.tensors import is_transposed, require_tensor, require_writable
+from .._core.tensors import is_transposed, require_tensor, require_writable, tensors_of
 from .._runtime.layer import Arguments, Wanted
 from .destination import write_in_place
 
@@ -63,6 +63,9 @@ class Writer:
         totals = list(self._totals.values())
         ways = {(total.dtype, self._accumulates[at]) for at, total in self._totals.items()}
         is_uniform = len(ways) == 1 and len(set(map(id, totals))) == len(set(map(id, owners))) == len(owners)
+        # A weight that the call uses twice has one kernel write its buffer, and adds the other's share afterwards.
+        written = {id(total) for key, out in arguments.items() if key.endswith(".out") for total in tensors_of(out)}
+        is_uniform = is_uniform and written.isdisjoint(map(id, totals))
         out = totals if totals[0].ndim == 2 else totals[0]
         direct = write_in_place(name, out, self._accumulates[0], arguments) if is_uniform else None
         self.wanted = direct or (name, torch.float32, is_transposed(totals[0]))

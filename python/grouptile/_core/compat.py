@@ -120,3 +120,12 @@ def unknown_floats() -> Callable[[], torch.SymFloat]:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     return ShapeEnv().create_unbacked_symfloat  # type: ignore[no-any-return]
+
+
+def only_calls_forward(value: Any) -> bool:
+    """Whether it is a module whose call runs its class's `forward` and nothing else."""
+    if not isinstance(value, torch.nn.Module) or type(value).__call__ is not torch.nn.Module.__call__:
+        return False
+    shared, own = torch.nn.modules.module, vars(value)
+    hooks = own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]
+    return not (hooks or shared._global_forward_hooks or shared._global_forward_pre_hooks or "forward" in own)

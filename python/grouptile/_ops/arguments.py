@@ -26,6 +26,13 @@ def optional(**tensors: Tensor | None) -> Arguments:
     return {name: require_tensor(name, given) for name, given in tensors.items() if given is not None}
 
 
+def is_dense(offs: object) -> bool:
+    """Whether `offs` is left out. Call it before the weights are checked, as it decides their shape."""
+    if offs is not None:
+        require_tensor("offs", offs)
+    return offs is None
+
+
 def offsets_beside(offs: Tensor, rows: Tensor | Quantized) -> Tensor:
     """Offsets on the device of the `rows` that they divide. Those that come from the CPU are checked on the way."""
     first = tensors_of(rows)[0]

@@ -16,7 +16,7 @@ from .._runtime.layer import Arguments, Options, checked_options
 from .._trace.calls import Act
 from .._weights import Weight
 from . import operators
-from .arguments import autocast, main_grad_owners, offsets_beside, optional
+from .arguments import autocast, is_dense, main_grad_owners, offsets_beside, optional
 from .dense import one_group
 from .epilogues import Epilogues, checked_epilogues
 from .weights import weight
@@ -48,7 +48,7 @@ def expert_mlp(
     receives `prob` and applies it itself. For a dense call without `offs`, the kinds of weights, `seed`, `precision`
     and `main_grad`, see `grouped_linear`.
     """
-    weights = weight("w1", w1, require_tensor("x", x), offs is None) | weight("w2", w2, x, offs is None)
+    weights = weight("w1", w1, require_tensor("x", x), is_dense(offs)) | weight("w2", w2, x, offs is None)
     epilogues = checked_epilogues(act, post, seed, x, pairs)
     bias1, bias2 = local("bias1", bias1), local("bias2", bias2)
     others, options = (offs, prob, bias1, bias2), checked_options(pairs, deterministic, schedule, precision)

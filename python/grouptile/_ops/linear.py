@@ -17,7 +17,7 @@ from .._runtime.layer import Arguments, Options, checked_options
 from .._trace.calls import Act
 from .._weights import Weight
 from . import operators
-from .arguments import autocast, main_grad_owners, offsets_beside, operand, optional
+from .arguments import autocast, is_dense, main_grad_owners, offsets_beside, operand, optional
 from .dense import one_group
 from .epilogues import Epilogues, checked_epilogues
 from .weights import weight
@@ -62,7 +62,7 @@ def grouped_linear(
     `x` and `w` may be `Quantized`, as is an output that has a format. A `precision`, which is fp8_block, mxfp8, mxfp4
     or nvfp4, quantises the operands that are not yet, in the backward pass too.
     """
-    weights = weight("w", w, operand("x", x), offs is None)
+    weights = weight("w", w, operand("x", x), is_dense(offs))
     if act is None:
         act = _LINEAR_PAIR if "w.gate" in weights else LINEAR
     epilogues = checked_epilogues(act, None, seed, x, pairs)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import marshal
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from types import CodeType, FunctionType
+from types import CodeType
 from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import torch
@@ -64,9 +64,9 @@ class _Plan(NamedTuple):
 
 def _traced_call(function: Callable[..., Any], x: Tensor) -> Bound:
     dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
-    if type(function) is FunctionType and not is_dynamo_compiling():
-        return guarded(function, dtype, partial(_recorded, function, x, dtype))
-    return _recorded(function, x, dtype)[0]
+    if is_dynamo_compiling():
+        return _recorded(function, x, dtype)[0]
+    return guarded(function, dtype, partial(_recorded, function, x, dtype))
 
 
 def _recorded(function: Callable[..., Any], x: Tensor, dtype: torch.dtype) -> tuple[Bound, Recording]:
@@ -118,13 +118,15 @@ def _with_line(error: TraceError, function: Callable[..., Any], failed: Recordin
 
 
 class _History:
-    """The translations of one list of steps. A number is a constant until it is seen to change, and then an input."""
+    """The translations of one list of steps. A number is a constant if it has its first value, and otherwise an input.
+
+    So the same numbers always give the same epilogue, as a checkpoint's second forward pass needs.
+    """
 
     def __init__(self, _code: CodeType | None, steps: Sequence[Step], _result: int, _dtype: torch.dtype) -> None:
         """All four are the key. The code keeps one function's numbers from counting as a change to another's."""
         self.plans: dict[bytes, _Plan] = {}
         self._first: list[float] | None = None
-        self._changing: frozenset[int] = frozenset()
         self._fixed: frozenset[int] = frozenset()
         numbered = [step[0] for step in steps for _ in range(_count_numbers(step[1:3]))]
         self._exponents = {at for at, function in enumerate(numbered) if function in _POWERS}
@@ -133,13 +135,13 @@ class _History:
         """The numbers, with `None` for those that are inputs."""
         if self._first is None:
             self._first = numbers
-        if not self._changing and numbers == self._first:
+        if numbers == self._first:
             return numbers
-        self._changing |= {at for at, first in enumerate(self._first) if numbers[at] != first}
         constants: list[float | None] = list(numbers)
-        for at in self._changing - self._fixed:
-            # The compiler turns these few powers into products and roots, which are far cheaper.
-            if not (at in self._exponents and abs(numbers[at]) <= 8 and numbers[at] % 0.5 == 0):
+        for at, (number, first) in enumerate(zip(numbers, self._first)):
+            # The compiler turns these few powers into products and roots, and a dropout of 0 draws nothing.
+            is_special = number == 0 or (at in self._exponents and abs(number) <= 8 and number % 0.5 == 0)
+            if number != first and not is_special and at not in self._fixed:
                 constants[at] = None
         return constants
 

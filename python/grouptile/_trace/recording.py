@@ -219,7 +219,7 @@ def _add_tensor_interface() -> None:
         setattr(Proxy, name, _operator(name))
     for name in ("__neg__", "__pos__", "__abs__", "__invert__", "__setitem__"):
         setattr(Proxy, name, _method(name))
-    for name in ("__bool__", "__float__", "__int__", "item", "tolist", "numpy"):
+    for name in ("__bool__", "__float__", "__int__", "__round__", "item", "tolist", "numpy"):
         setattr(Proxy, name, _conversion(name))
 
 
