@@ -1,4 +1,4 @@
-"""Plugs grouptile into transformers if and when that is imported, which takes seconds and is not ours to do."""
+"""Plugs grouptile into transformers and PEFT when they are imported, which takes seconds and is not ours to do."""
 
 from __future__ import annotations
 
@@ -12,3 +12,5 @@ def install() -> None:
     )
     wrapt.register_post_import_hook("grouptile.transformers._hooks:extend_models", "transformers.modeling_utils")
     wrapt.register_post_import_hook("grouptile.transformers._hooks:extend_fusions", "transformers.fusion_mapping")
+    wrapt.register_post_import_hook("grouptile.transformers._peft:extend_wrappers", "peft.tuners.lora.layer")
+    wrapt.register_post_import_hook("grouptile.transformers._peft:extend_tuners", "peft.tuners.tuners_utils")

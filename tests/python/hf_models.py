@@ -68,7 +68,9 @@ def step(model, batch=2):
     model.zero_grad()
     output = model(tokens, labels=tokens)
     output.loss.backward()
-    gradients = {name: parameter.grad.float() for name, parameter in model.named_parameters()}
+    gradients = {
+        name: parameter.grad.float() for name, parameter in model.named_parameters() if parameter.requires_grad
+    }
     return {"logits": output.logits.detach().float()} | gradients
 
 

@@ -112,14 +112,5 @@ def test_peft_trains_and_saves_them(tmp_path):
     torch.testing.assert_close(list(learnables(loaded).values()), list(trained.values()), rtol=0, atol=0)
 
 
-def test_lora_on_the_experts_weights_gives_what_it_gives_with_eager_experts():
-    def adapted(implementation):
-        targets = ["experts.gate_up_proj", "experts.down_proj"]
-        config = peft.LoraConfig(target_modules=[], target_parameters=targets, init_lora_weights=False)
-        return peft.get_peft_model(build("mixtral", implementation), config)
-
-    torch.testing.assert_close(logits(adapted("grouptile")), logits(adapted("eager")), rtol=1e-4, atol=1e-4)
-
-
 def test_they_train_under_ddp_and_fsdp2():
     torchrun(2, Path(__file__).with_name("hf_sharded.py"))

@@ -290,10 +290,11 @@ def test_experts_that_transformers_dequantises_unasked_give_a_warning():
         check_method(config_of("qwen3_moe", quantization_config=method), None)
 
 
-def test_an_adapter_that_would_be_rounded_into_fp8_weights_is_refused(tmp_path):
+def test_a_parametrisation_that_would_be_rounded_into_fp8_weights_is_refused(tmp_path):
     write(tmp_path, "float32 scales")
-    model = get_peft_model(load(tmp_path), LoraConfig(target_modules=[], target_parameters=["mlp.experts.down_proj"]))
-    with pytest.raises(ValueError, match="`down_proj` of `.*FP8Experts` is quantised, so an adapter"):
+    model = load(tmp_path)
+    torch.nn.utils.parametrize.register_parametrization(experts_of(model)[0], "down_proj", torch.nn.Identity())
+    with pytest.raises(ValueError, match="`down_proj` of `.*FP8Experts` is quantised, so a parametrisation"):
         model(torch.arange(20)[None])
 
 

@@ -13,8 +13,7 @@ from .. import Bound, Epilogue
 from .._epilogue import bound
 from .._trace.calls import require_layout
 from ..nn._learnable import LearnableInputs, learnable_dtype
-from ._layers import device_of, sizes_of
-from ._weights import like_plain
+from ._layers import device_of, like_down, sizes_of
 
 Value = Tensor | float
 
@@ -118,6 +117,11 @@ def activation_for(
     if axes[product][-1] != needed:
         kind = "gated" if layer.has_gate else "not gated"
         raise ValueError(f"`{type(layer).__name__}` is {kind}, so `{epilogue.name}` needs `{product}[row, {needed}]`")
+    if not getattr(layer, "_grouptile_is_gate_first", True):
+        raise ValueError(
+            f"`{type(layer).__name__}` is not linear in the second half of its product, so `{epilogue.name}` would "
+            "replace more than an activation, or take up for the gate; name it in `patch`'s `exclude`"
+        )
     require_layout(epilogue, "halves" if layer.is_concatenated else "interleave:1")
     epilogue(**learnable)  # refuses a name that is no input
     for name, value in (*act.inputs.items(), *learnable.items()):
@@ -129,7 +133,7 @@ def activation_for(
 
     groups, _, ffn = sizes_of(layer)
     extents = {"group": groups, "col": ffn, "2*col": 2 * ffn}
-    like = torch.empty(0, dtype=like_plain(layer, "down_proj").dtype, device=device_of(layer))
+    like = torch.empty(0, dtype=like_down(layer).dtype, device=device_of(layer))
     activation = make(act).train(layer.training)
     for name, value in learnable.items():
         if name in act.inputs:

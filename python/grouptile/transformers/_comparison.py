@@ -1,4 +1,4 @@
-"""Compares grouptile with an experts class's own forward, which may do more than the interface's flags say."""
+"""Compares grouptile with a module's own forward, which may do more than its flags or its children say."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -21,17 +21,24 @@ _SCALES = (0.05, 1.0, 30.0)  # of the tokens: where an epsilon counts, where act
 _TOKENS, _TOP, _HIDDEN, _FFN = 2, 2, 16, 12
 _TOLERANCE = 1e-4  # of a token's largest output, in float32
 
+Patch = Callable[[Any], None]  # changes a module, or a small copy of it
+_Result = TypeVar("_Result")
+
+
+def on_new_thread(function: Callable[..., _Result], *args: Any) -> _Result:
+    """Out of reach of the caller's autograd, autocast, default device and dispatch modes."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(torch.no_grad()(function), *args).result()
+
 
 def compare_with_own_forward(layer: Any, ours: Callable[..., Tensor]) -> None:
     """Raises `ValueError` unless `ours(layer, tokens, ids, weights)` is what the layer's class computes.
 
-    Both run on a small float32 copy on the CPU, with random weights, so the real ones can be anywhere. They run on a
-    new thread, out of reach of the caller's autograd, autocast, default device and dispatch modes.
+    Both run on a small float32 copy on the CPU, with random weights, so the real ones can be anywhere.
     """
     name, advice = type(layer).__name__, "choose another `experts_implementation`"
     try:
-        with ThreadPoolExecutor(1) as thread:
-            error = thread.submit(_relative_error, layer, ours).result()
+        error = on_new_thread(_relative_error, layer, ours)
     except TraceError as cause:
         raise ValueError(
             f"grouptile cannot run `{name}`; {advice}, or pass an activation to "
@@ -46,19 +53,50 @@ def compare_with_own_forward(layer: Any, ours: Callable[..., Tensor]) -> None:
         )
 
 
-@torch.no_grad()
+def compare_patched(module: Any, hidden: int, ffn: int, find: Callable[[Any, Tensor], Patch | None]) -> Patch | None:
+    """The patch that `find` gives for a small copy and its input. It is an error if that changes the copy's output."""
+
+    def compare() -> Patch | None:
+        generator, sizes = torch.Generator().manual_seed(0), _smaller(hidden, ffn)
+        small, x = _small_copy(module, sizes, generator, is_training=False), _tokens(sizes[hidden], generator)[None]
+        if (patch := find(small, x)) is not None:
+            expected = small(x)
+            patch(small)
+            if not (error := _difference(*map(_first, (small(x), expected)))) <= _TOLERANCE:
+                raise ValueError(f"on a small test, its own forward differs by {error:.2g} of the largest output")
+        return patch
+
+    return on_new_thread(compare)
+
+
+def _first(outputs: Tensor | tuple[Tensor, ...]) -> Tensor:
+    return outputs if isinstance(outputs, Tensor) else outputs[0]
+
+
+def _smaller(hidden: int, ffn: int) -> dict[int, int]:
+    """An attribute is taken for a size by its value, so sizes that are equal stay equal."""
+    return {hidden: _HIDDEN, ffn: _FFN, 2 * ffn: 2 * _FFN}
+
+
+def _tokens(hidden: int, generator: torch.Generator) -> Tensor:
+    scales = torch.tensor(_SCALES, dtype=torch.float32).repeat_interleave(_TOKENS)[:, None]
+    return scales * torch.randn(len(scales), hidden, dtype=torch.float32, generator=generator)
+
+
+def _difference(found: Tensor, expected: Tensor) -> float:
+    return float(((found - expected).abs().amax(-1) / expected.abs().amax(-1).clamp(min=1e-30)).max())
+
+
 def _relative_error(layer: Any, ours: Callable[..., Tensor]) -> float:
     generator = torch.Generator().manual_seed(0)
     _, hidden, ffn = sizes_of(layer)
-    # An attribute is taken for a size by its value, so sizes that are equal stay equal.
-    small = _small_copy(layer, {hidden: _HIDDEN, ffn: _FFN, 2 * ffn: 2 * _FFN}, generator)
+    small = _small_copy(layer, _smaller(hidden, ffn), generator)
     if has_epilogue(layer):
         small.act_fn, small._apply_gate = nn.SiLU(), partial(_swiglu, small.is_concatenated)
 
     groups, hidden, _ = sizes_of(small)
-    scales = torch.tensor(_SCALES, dtype=torch.float32).repeat_interleave(_TOKENS)[:, None]
-    tokens = scales * torch.randn(len(scales), hidden, dtype=torch.float32, generator=generator)
-    weights, ids = torch.rand(len(scales), groups, dtype=torch.float32, generator=generator).topk(min(_TOP, groups))
+    tokens = _tokens(hidden, generator)
+    weights, ids = torch.rand(len(tokens), groups, dtype=torch.float32, generator=generator).topk(min(_TOP, groups))
     weights *= torch.rand(weights.shape, dtype=torch.float32, generator=generator) + 0.5
 
     found = ours(small, tokens, ids, weights)
@@ -67,15 +105,17 @@ def _relative_error(layer: Any, ours: Callable[..., Tensor]) -> float:
     own_forward = next((each for each in forwards if hasattr(each, "__wrapped__")), forwards[0])
     with torch.random.fork_rng(devices=[]):
         expected = own_forward(small, tokens, ids, weights)
-    return float(((found - expected).abs().amax(1) / expected.abs().amax(1).clamp(min=1e-30)).max())
+    return _difference(found, expected)
 
 
-def _small_copy(module: nn.Module, smaller: Mapping[int, int], generator: torch.Generator) -> Any:
+def _small_copy(
+    module: nn.Module, smaller: Mapping[int, int], generator: torch.Generator, is_training: bool = True
+) -> Any:
     """The module without its hooks, with each size made `smaller`, and with random, unquantised tensors."""
 
     def shrunk(value: Any) -> Any:
         if isinstance(value, nn.Module):
-            return _small_copy(value, smaller, generator)
+            return _small_copy(value, smaller, generator, is_training)
         if isinstance(value, Tensor):
             shape = [smaller.get(size, size) for size in value.shape]
             if not value.is_floating_point():
@@ -87,12 +127,13 @@ def _small_copy(module: nn.Module, smaller: Mapping[int, int], generator: torch.
 
     small: Any = object.__new__(type_before_parametrizations(module))
     nn.Module.__init__(small)
+    small.training = is_training
     members: dict[str, Any] = vars(module) | module._parameters | module._buffers | module._modules
     # A parametrisation keeps the shape of its tensor, and computing it could launch a kernel.
     members |= {name: each.original for name, each in members.pop("parametrizations", {}).items()}
     if is_experts(module):
         members |= {name: like_plain(module, name) for name in weight_names(module) if is_quantized(module, name)}
-    for name in sorted(members.keys() - vars(small).keys() - {"forward"}):
+    for name in sorted(members.keys() - vars(small).keys() - {"forward", "_old_forward", "_hf_hook"}):
         vars(small)[name] = None if name == "act_fn" and has_epilogue(module) else shrunk(members[name])
     if hasattr(getattr(module, "config", None), "_experts_implementation"):
         small.config = copy.copy(module.config)

@@ -9,6 +9,9 @@ The record is `config.grouptile`, on the config that the experts belong to. It i
 
 Where the layers differ, its one key is `layers`, with such a record for each in order.
 
+The further key `patched` has the same for the modules that `patch` looks at. Those whose record is not empty are
+patched when the model is built.
+
 A value is a number, or {"dtype": name, "data": nested lists}.
 """
 
@@ -24,7 +27,8 @@ from torch import Tensor
 from .._epilogue import named
 from ..nn import Experts
 from ._activation import Value, activation_for, has_epilogue, install
-from ._layers import is_experts
+from ._layers import is_experts, is_patched, uses_grouptile
+from ._patch import candidates, layer_of, patch_for
 
 Record = dict[str, Any]
 
@@ -53,13 +57,13 @@ def _sub_configs(config: Any) -> dict[str, Any]:
     return {key: inner for key, inner in found.items() if hasattr(inner, "sub_configs")}
 
 
-def _layers_by_config(model: Any) -> list[tuple[Any, list[Any]]]:
-    """Each config that is saved with the model, and the layers of experts to which it is the nearest of those."""
+def _layers_by_config(model: Any, is_wanted: Callable[[Any], bool] = is_experts) -> list[tuple[Any, list[Any]]]:
+    """Each config that is saved with the model, and the wanted modules to which it is the nearest of those."""
     found: dict[int, tuple[Any, list[Any]]] = {id(config): (config, []) for config in configs_in(model.config)}
 
     def visit(module: Any, layers: list[Any]) -> None:
         _, layers = found.get(id(vars(module).get("config")), (None, layers))
-        if is_experts(module):
+        if is_wanted(module):
             layers.append(module)
         for child in module.children():
             visit(child, layers)
@@ -68,12 +72,19 @@ def _layers_by_config(model: Any) -> list[tuple[Any, list[Any]]]:
     return list(found.values())
 
 
+def _candidates_by_config(model: Any) -> list[tuple[Any, list[Any]]]:
+    return _layers_by_config(model, set(candidates(model).values()).__contains__)
+
+
 def record(model: Any) -> None:
     """Makes the model's config say what its experts do now."""
     for config, layers in _layers_by_config(model):
         vars(config).pop("grouptile", None)
         if layers and (described := _describe_all(layers)):
             config.grouptile = described
+    for config, modules in _candidates_by_config(model) if any(map(is_patched, model.modules())) else ():
+        if modules and (described := _describe_all([layer_of(module) for module in modules])):
+            config.grouptile = record_of(config) | {"patched": described}
     _require_grouptile(model.config)
 
 
@@ -104,7 +115,7 @@ def _describe(layer: Any) -> Record:
         epilogue, inputs = layer.act_fn.current()
         described = {"epilogue": str(epilogue), "inputs": _encode(inputs), "learnable": _encode(layer.act_fn._initial)}
     precision = getattr(layer, "_grouptile_precision", None)
-    if precision is not None and layer.config._experts_implementation == "grouptile":
+    if precision is not None and uses_grouptile(layer):
         described["precision"] = precision
     return described
 
@@ -116,7 +127,8 @@ def _require_grouptile(config: Any) -> str | dict[str, Any]:
     ask for another. So the config also lists grouptile as a fusion, which `from_pretrained` checks in any case.
     """
     inner = {key: needed for key, each in _sub_configs(config).items() if (needed := _require_grouptile(each))}
-    records = record_of(config).get("layers", [record_of(config)])
+    parts = record_of(config), record_of(config).get("patched", {})
+    records = [each for part in parts for each in part.get("layers", [part])]
     implementation = "grouptile" if any("epilogue" in each for each in records) else inner
     fusions = dict(vars(config).get("fusion_config") or {})
     if implementation:
@@ -133,22 +145,38 @@ def restore(model: Any, is_part: Callable[[], bool] = lambda: False) -> None:
     """Gives the experts of a model that is being built what its config records."""
     if not any(map(record_of, configs_in(model.config))):
         return
-    for config, layers in _layers_by_config(model):
-        if layers and (stored := record_of(config)):
-            try:
+    try:
+        for config, layers in _layers_by_config(model):
+            if layers and (stored := {key: value for key, value in record_of(config).items() if key != "patched"}):
                 _restore_layers(layers, stored, is_part)
-            except (TypeError, ValueError, KeyError, RuntimeError) as error:
-                raise ValueError(f"cannot restore the `grouptile` entry of the model's config: {error}") from error
+        for config, modules in _candidates_by_config(model):
+            if stored := record_of(config).get("patched", {}):
+                _restore_patched(modules, stored, is_part)
+    except (AttributeError, TypeError, ValueError, KeyError, RuntimeError) as error:
+        raise ValueError(f"cannot restore the `grouptile` entry of the model's config: {error}") from error
     _require_grouptile(model.config)  # reading a config consumes `experts_implementation`
 
 
-def _restore_layers(layers: list[Any], stored: Record, is_part: Callable[[], bool]) -> None:
+def _paired(layers: list[Any], stored: Record, is_part: Callable[[], bool], kind: str) -> list[tuple[Any, Record]]:
     records = stored["layers"] if list(stored) == ["layers"] else [stored] * len(layers)
     if len(records) != len(layers):
         if is_part():  # the model around it has them all
-            return
-        raise ValueError(f"it describes {len(records)} layers of experts, and the model has {len(layers)}")
-    for layer, each in zip(layers, records):
+            return []
+        raise ValueError(f"it describes {len(records)} {kind}, and the model has {len(layers)}")
+    return list(zip(layers, records))
+
+
+def _restore_patched(modules: list[Any], stored: Record, is_part: Callable[[], bool]) -> None:
+    for module, each in _paired(modules, stored, is_part, "MLPs"):
+        if each and not is_patched(layer_of(module)):
+            if (patch := patch_for(module)) is None:
+                raise ValueError(f"`{type(module).__name__}` is no longer an MLP")
+            patch(module)
+            _restore_layer(layer_of(module), **each)
+
+
+def _restore_layers(layers: list[Any], stored: Record, is_part: Callable[[], bool]) -> None:
+    for layer, each in _paired(layers, stored, is_part, "layers of experts"):
         # A model inside this one has restored its own layers.
         if not has_epilogue(layer) and not hasattr(layer, "_grouptile_precision"):
             _restore_layer(layer, **each)
@@ -161,7 +189,8 @@ def _restore_layer(
     if epilogue is not None:
         install(activation_for(layer, named(f"|{epilogue}")(**_decode(inputs)), _decode(learnable)), layer)
     layer._grouptile_precision = precision
-    if layer.config._experts_implementation is None:  # a config with no model of its own, so no default either
+    # A config with no model of its own has no default either.
+    if is_experts(layer) and layer.config._experts_implementation is None:
         layer.config._experts_implementation = "grouptile"
 
 

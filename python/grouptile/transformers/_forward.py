@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, cast
 from weakref import WeakKeyDictionary
@@ -15,39 +15,46 @@ import grouptile as gt
 
 from .._trace.calls import Act
 from .._trace.recording import groups_of
+from .._weights import Weight
 from ._activation import check_sharding, has_epilogue
+from ._adapters import Adapter, adapted
 from ._comparison import compare_with_own_forward
 from ._outputs import keep
-from ._weights import Weight, plain_weight, precision_for, weight_names, weight_of
+from ._weights import plain_weight, precision_for, weight_names, weight_of
+
+Adapters = Mapping[str, Sequence[Adapter]]  # by the name of the weight
 
 # For each module that has passed the check: its `_activation_parts` then.
 _checked: WeakKeyDictionary[nn.Module, object] = WeakKeyDictionary()
 
 
-def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """What transformers calls in place of an experts module's own forward."""
+def experts_forward(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, *, adapters: Adapters | None = None
+) -> Tensor:
+    """What transformers calls in place of an experts module's own forward. `adapters` come from PEFT's wrappers."""
     if torch.compiler.is_dynamo_compiling():
         comptime(_check_while_tracing)
     else:
         _check_once(module)
     precision = module.__dict__.get("_grouptile_precision")
-    return _moe(module, hidden_states, top_k_index, top_k_weights, weight_of, precision)
+    return routed(module, hidden_states, top_k_index, top_k_weights, weight_of, precision, adapters)
 
 
-def _moe(
+def routed(
     module: Any,
     tokens: Tensor,
     ids: Tensor,
     weights: Tensor,
     read: Callable[[Any, str], Weight] = plain_weight,
     precision: str | None = None,
+    adapters: Adapters | None = None,
 ) -> Tensor:
     first, second = weight_names(module)
     w1, w2 = read(module, first), read(module, second)
     y = gt.moe(
         tokens if precision else _cast_for(w1, tokens),
-        w1,
-        w2,
+        adapted(w1, adapters.get(first, ())) if adapters else w1,
+        adapted(w2, adapters.get(second, ())) if adapters else w2,
         ids,
         weights,
         _activation(module, tokens.device),
@@ -81,11 +88,11 @@ def _norm(module: Any, y: Tensor) -> Any:
 
 
 def _check_once(module: Any) -> None:
-    """Refuses a module that computes anything but `_moe`, on its first call and after its activation is replaced."""
+    """Refuses a module that computes anything but `routed`, on its first call and after its activation is replaced."""
     if _checked.get(module) != (parts := _activation_parts(module)):
         if has_epilogue(module):
             check_sharding(module)
-        compare_with_own_forward(module, _moe)
+        compare_with_own_forward(module, routed)
         _checked[module] = parts
 
 

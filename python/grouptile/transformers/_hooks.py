@@ -18,7 +18,7 @@ import wrapt
 from . import _config
 from ._activation import Activation
 from ._forward import experts_forward
-from ._layers import device_of, experts_of, is_experts
+from ._layers import device_of, experts_of, is_experts, is_layer
 
 Method = Callable[..., Any]
 
@@ -65,7 +65,7 @@ def extend_models(modeling_utils: Any) -> None:
     @wrapt.patch_function_wrapper(base, "initialize_weights")  # which also ends the loading of a checkpoint
     def initialize(method: Method, model: Any, args: Any, kwargs: Any) -> Any:
         _refuse_if_unused(model, base)  # a quantiser may have replaced the experts
-        for layer in filter(is_experts, model.modules()):
+        for layer in filter(is_layer, model.modules()):
             for activation in layer.modules():
                 if isinstance(activation, Activation):
                     activation._initialize(device_of(layer))
@@ -109,8 +109,10 @@ def _refuse_to_leave(model: Any, choice: Any) -> None:
 
 def _refuse_if_unused(model: Any, base: type) -> None:
     """Refuses a model that selects grouptile and has no experts for it, unless it is a part, such as a vision tower."""
-    chosen = [getattr(config, "_experts_implementation", None) for config in _config.configs_in(model.config)]
-    if "grouptile" in chosen and not _is_part(model, base):
+    configs = _config.configs_in(model.config)
+    chosen = [getattr(config, "_experts_implementation", None) for config in configs]
+    is_patched = any("patched" in _config.record_of(config) for config in configs)
+    if "grouptile" in chosen and not is_patched and not _is_part(model, base):
         experts_of(model)
 
 

@@ -1,4 +1,4 @@
-"""The layers of a model that are behind transformers' experts interface."""
+"""The layers of a model that grouptile runs: those behind transformers' experts interface, and patched ones."""
 
 from __future__ import annotations
 
@@ -6,11 +6,30 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ._weights import like_plain
+from ._linears import unwrapped
+from ._weights import is_transposed, like_plain
 
 
 def is_experts(module: Any) -> bool:
-    return hasattr(module, "has_gate") and hasattr(module, "_apply_gate")
+    return (
+        hasattr(module, "has_gate") and hasattr(module, "_apply_gate") and not hasattr(module, "_grouptile_is_patched")
+    )
+
+
+def is_patched(module: Any) -> bool:
+    return "_grouptile_is_patched" in module.__dict__
+
+
+def is_mlp(layer: Any) -> bool:
+    return hasattr(layer, "_grouptile_linears")
+
+
+def is_layer(module: Any) -> bool:
+    return is_experts(module) or is_patched(module)
+
+
+def uses_grouptile(layer: Any) -> bool:
+    return is_patched(layer) or layer.config._experts_implementation == "grouptile"
 
 
 def experts_of(model: Any) -> list[Any]:
@@ -31,11 +50,20 @@ class Sizes(NamedTuple):
 
 
 def sizes_of(layer: Any) -> Sizes:
-    groups, rows, cols = like_plain(layer, "down_proj").shape
-    return Sizes(groups, cols, rows) if layer.is_transposed else Sizes(groups, rows, cols)
+    return Sizes(*like_down(layer).shape)
+
+
+def like_down(layer: Any) -> torch.Tensor:
+    """A tensor with the device and the unquantised type of the last weight, and its shape as `[groups, out, in]`."""
+    if not is_mlp(layer):
+        weight = like_plain(layer, "down_proj").detach()
+        return weight.mT if is_transposed(layer) else weight
+    down = unwrapped(getattr(layer, layer._grouptile_linears[-1]))
+    dtype = down.weight.dtype if down.weight.itemsize > 1 else torch.float32
+    return torch.empty((), dtype=dtype, device=down.weight.device).expand(1, down.out_features, down.in_features)
 
 
 def device_of(layer: Any) -> torch.device:
     """Where the layer computes. accelerate keeps offloaded weights on the meta device between calls."""
     offloaded_from = getattr(getattr(layer, "_hf_hook", None), "execution_device", None)
-    return torch.device(like_plain(layer, "down_proj").device if offloaded_from is None else offloaded_from)
+    return torch.device(like_down(layer).device if offloaded_from is None else offloaded_from)

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from .._core import compat
 from ._activation import has_epilogue
-from ._layers import is_experts
+from ._layers import is_layer
 
 
 def further_outputs(model: torch.nn.Module) -> dict[str, dict[str, Tensor]]:
     """What each layer's activation gave beside its first output in the layer's last call, by layer and by name."""
-    layers: list[tuple[str, Any]] = [(name, each) for name, each in model.named_modules() if is_experts(each)]
+    layers: list[tuple[str, Any]] = [(name, each) for name, each in model.named_modules() if is_layer(each)]
     return {name: dict(each.act_fn._outputs) for name, each in layers if has_epilogue(each) and each.act_fn._outputs}
 
 

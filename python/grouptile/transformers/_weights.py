@@ -16,8 +16,7 @@ from torch import Tensor
 from torch.nn.utils.parametrize import is_parametrized
 
 from .._quantized import Quantized
-
-Weight = Tensor | Quantized
+from .._weights import LoRA, Weight
 
 DEQUANTIZE_ADVICE = "load the model with `dequantize=True` in its `quantization_config`"
 _FP8_FORMATS = {(128, 128): "fp8_128x128", (1, 32): "mxfp8"}
@@ -31,6 +30,11 @@ def is_quantized(layer: Any, name: str) -> bool:
     return hasattr(layer, f"{name}_blocks") or hasattr(layer, f"{name}_scale_inv")
 
 
+def is_transposed(layer: Any) -> bool:
+    """Llama 4's experts are, and get no flag from `patch`, as PEFT would then lay out their adapters differently."""
+    return getattr(layer, "is_transposed", True)
+
+
 def weight_of(layer: Any, name: str) -> Weight:
     """The weight as `[experts, out, in]`, where it lies."""
     return _quantized_weight(layer, name) if is_quantized(layer, name) else plain_weight(layer, name)
@@ -38,7 +42,7 @@ def weight_of(layer: Any, name: str) -> Weight:
 
 def plain_weight(layer: Any, name: str) -> Tensor:
     weight: Tensor = getattr(layer, name)
-    return weight.mT if layer.is_transposed else weight
+    return weight.mT if is_transposed(layer) else weight
 
 
 def like_plain(layer: Any, name: str) -> Tensor:
@@ -57,6 +61,8 @@ def like_plain(layer: Any, name: str) -> Tensor:
 
 def precision_for(weight: Weight) -> str | None:
     """FP8 weights need FP8 on the other side too."""
+    while isinstance(weight, LoRA):
+        weight = weight.base
     return "fp8_block" if isinstance(weight, Quantized) and weight.format == "fp8_128x128" else None
 
 
@@ -64,7 +70,7 @@ def precision_for(weight: Weight) -> str | None:
 def _quantized_weight(layer: Any, name: str) -> Quantized:
     if is_parametrized(layer, name):
         raise ValueError(
-            f"`{name}` of `{type(layer).__name__}` is quantised, so an adapter or a parametrisation cannot change it; "
+            f"`{name}` of `{type(layer).__name__}` is quantised, so a parametrisation cannot change it; "
             + DEQUANTIZE_ADVICE
         )
     if hasattr(layer, f"{name}_blocks"):
