@@ -3,10 +3,15 @@
 import argparse
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, cast
 
 import torch
+from peft import LoraConfig, get_peft_model
 from torch import Tensor
 from torch.nn import functional as F
+from transformers.models.qwen3_moe.configuration_qwen3_moe import Qwen3MoeConfig
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 import grouptile as gt
 from problem import Problem, peak_mib, saved_mib
@@ -16,19 +21,25 @@ SCALE = 2.0
 
 
 def leaf(*shape: int) -> Tensor:
-    return (torch.randn(shape, device="cuda", dtype=torch.bfloat16) / shape[-1] ** 0.5).requires_grad_()
+    values: Tensor = torch.randn(shape, device="cuda", dtype=torch.bfloat16) / shape[-1] ** 0.5
+    return values.requires_grad_()
 
 
-def merged_moe(problem: Problem, w1: gt.LoRA, w2: gt.LoRA) -> Tensor:
-    """What PEFT's `target_parameters` does on transformers' `grouped_mm`: it merges each weight, then multiplies."""
-    merged = [w.base + w.scale * (w.b @ w.a) for w in (w1, w2)]
-    ids, tokens = problem.ids, problem.tokens
-    experts, choices = ids.flatten().sort()
-    offs = torch.histc(experts.int(), len(merged[0]), 0, len(merged[0]) - 1).cumsum(0, dtype=torch.int32)
-    gate, up = torch._grouped_mm(tokens[choices // ids.shape[1]], merged[0].mT, offs).chunk(2, -1)
-    rows = torch._grouped_mm(F.silu(gate) * up, merged[1].mT, offs) * problem.weights.flatten()[choices, None]
-    y: Tensor = rows[choices.argsort()].unflatten(0, ids.shape).sum(1)
-    return y
+def peft_step(problem: Problem, implementation: str, rank: int = 16) -> Contestant:
+    """transformers' layer with the problem's weights, under PEFT's `target_parameters` and its float32 adapters."""
+    groups, hidden, ffn = problem.w2.shape
+    config = Qwen3MoeConfig(hidden_size=hidden, moe_intermediate_size=ffn, num_experts=groups)
+    config._experts_implementation = implementation
+    with torch.device("meta"):
+        block = torch.nn.ModuleDict({"experts": Qwen3MoeExperts(config)})  # type: ignore[no-untyped-call]
+    block["experts"].load_state_dict(
+        {"gate_up_proj": problem.w1.detach(), "down_proj": problem.w2.detach()}, assign=True
+    )
+    targets = ["experts.gate_up_proj", "experts.down_proj"]
+    lora = LoraConfig(r=rank, lora_alpha=int(SCALE * rank), target_parameters=targets, init_lora_weights=False)
+    get_peft_model(cast(Any, block), lora)
+    leaves = [problem.tokens, problem.weights, *(each for each in block.parameters() if each.requires_grad)]
+    return lambda: problem.backward(block["experts"](problem.tokens, problem.ids, problem.weights), leaves)
 
 
 def lora_steps() -> dict[str, Contestant]:
@@ -51,9 +62,12 @@ def lora_steps() -> dict[str, Contestant]:
         "full training": problem.step(problem.ours),
         "rank 16": step(ours, frozen),
         "rank 64": step(ours, frozen, 64),
-        "rank 16, block FP8": step(lambda *w: ours(*w, "fp8_block"), [gt.quantize(w, "fp8_128x128") for w in frozen]),
+        "rank 16, block FP8": step(
+            partial(ours, precision="fp8_block"), [gt.quantize(w, "fp8_128x128") for w in frozen]
+        ),
         "rank 16, MXFP4": step(ours, [gt.quantize(w, "mxfp4") for w in frozen]),
-        "rank 16, merged on grouped_mm": step(lambda *w: merged_moe(problem, *w), frozen),
+        "rank 16, PEFT on grouptile": peft_step(problem, "grouptile"),
+        "rank 16, PEFT on grouped_mm": peft_step(problem, "grouped_mm"),
     }
 
 
