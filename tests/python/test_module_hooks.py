@@ -54,6 +54,8 @@ def test_a_subclass_may_call_it_from_its_own_forward():
     layer.register_forward_hook(lambda *_: seen.append("forward"))
     assert_identical(layer(x, [2] * GROUPS), gt.expert_mlp(x, layer.w1, layer.w2, offs, gt.swiglu))
     assert seen == ["forward"]
+    with pytest.raises(RuntimeError, match="cannot run the hooks of `Counted`"):
+        layer.forward_sorted(x, offs)
 
 
 def test_one_kind_of_routing_is_needed():

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
-from traceback import StackSummary
+from traceback import StackSummary, walk_stack
 from types import CodeType, FunctionType
 from typing import Any, TypeVar
 
@@ -122,10 +123,23 @@ def unknown_floats() -> Callable[[], torch.SymFloat]:
     return ShapeEnv().create_unbacked_symfloat  # type: ignore[no-any-return]
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether it has hooks of its own, or a `forward` that a library has put round its class's."""
+    own = vars(module)
+    hooks = own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]
+    return bool(hooks) or "forward" in own
+
+
 def only_calls_forward(value: Any) -> bool:
     """Whether it is a module whose call runs its class's `forward` and nothing else."""
     if not isinstance(value, torch.nn.Module) or type(value).__call__ is not torch.nn.Module.__call__:
         return False
-    shared, own = torch.nn.modules.module, vars(value)
-    hooks = own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]
-    return not (hooks or shared._global_forward_hooks or shared._global_forward_pre_hooks or "forward" in own)
+    shared = torch.nn.modules.module
+    return not (has_hooks(value) or shared._global_forward_hooks or shared._global_forward_pre_hooks)
+
+
+def is_being_called(module: torch.nn.Module) -> bool:
+    """Whether this thread is inside the module's `forward`."""
+    forward = inspect.unwrap(type(module).forward).__code__
+    frames = (frame for frame, _ in walk_stack(inspect.currentframe()) if frame.f_code is forward)
+    return any(value is module for frame in frames for value in frame.f_locals.values())

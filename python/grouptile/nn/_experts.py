@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from .._core import compat
 from .._epilogue import Bound, Epilogue, Value
 from .._ops.experts import expert_mlp, moe
 from .._runtime.layer import checked_options, layer_for
@@ -159,9 +160,15 @@ class Experts(torch.nn.Module):
         self, x: Tensor, offs: Tensor, prob: Tensor | None = None, *, seed: int | Tensor | None = None
     ) -> Any:
         """`self(x, offs=offs, prob=prob, seed=seed)`, for rows that are already sorted by expert."""
-        if type(self).forward is not Experts.forward:  # a subclass's `forward` calls this from inside the hooks
-            return Experts.forward(self, x, offs=offs, prob=prob, seed=seed)
-        return self(x, offs=offs, prob=prob, seed=seed)
+        if type(self).forward is Experts.forward:
+            return self(x, offs=offs, prob=prob, seed=seed)
+        # A subclass's `forward` takes other arguments, and calls this from inside the hooks.
+        if not torch.compiler.is_compiling() and compat.has_hooks(self) and not compat.is_being_called(self):
+            raise RuntimeError(
+                f"`forward_sorted` cannot run the hooks of `{type(self).__name__}`, which has a `forward` of its own; "
+                "call the module, and have that `forward` call `forward_sorted`"
+            )
+        return Experts.forward(self, x, offs=offs, prob=prob, seed=seed)
 
     def extra_repr(self) -> str:
         text = f"{self.groups}, {self.hidden}, {self.ffn}, act={self.act.name}, bias={self.bias1 is not None}"
