@@ -27,7 +27,12 @@ def weight_names(layer: Any) -> tuple[str, str]:
 
 
 def is_quantized(layer: Any, name: str) -> bool:
-    return hasattr(layer, f"{name}_blocks") or hasattr(layer, f"{name}_scale_inv")
+    return _has_tensor(layer, f"{name}_blocks") or _has_tensor(layer, f"{name}_scale_inv")
+
+
+def _has_tensor(layer: Any, name: str) -> bool:
+    """Every forward asks, and `hasattr` is slow to fail on a module."""
+    return name in layer._parameters or name in layer._buffers or name in layer.__dict__
 
 
 def is_transposed(layer: Any) -> bool:
