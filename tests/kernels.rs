@@ -126,7 +126,7 @@ fn row_statistics_and_random_numbers_are_fast() {
             kernels.extend(Plan::stages(&call).unwrap().iter().map(|plan| (epilogue.name().to_owned(), plan.emit())));
         }
     }
-    assert_eq!(kernels.len(), 7);
+    assert_eq!(kernels.len(), 6, "PolyNorm has two stages in each direction, and dropout one");
     assert_fast(&kernels);
 }
 
