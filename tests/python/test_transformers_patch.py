@@ -355,3 +355,17 @@ def test_an_activation_does_not_replace_a_norm():
 def test_other_refusals(family, exclude, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         patch(build(family, None), exclude=exclude)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda router: vars(router).update(top_k=3),
+        lambda router: router.register_forward_hook(lambda _, __, found: (found[0].roll(1, 1), found[1])),
+    ],
+)
+def test_llama_4s_router_chooses_the_experts(change):
+    blocks = [model.model.layers[1].feed_forward for model in (patched("llama4_text"), plain("llama4_text"))]
+    for block in blocks:
+        change(block.router)
+    assert_near(*(layer_step(block, rows()) for block in blocks))

@@ -21,10 +21,10 @@ def block_forward(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
     weight = unwrapped(block.experts).down_proj
     if hasattr(weight, "placements") or len(weight) != logits.shape[1]:
         raise ValueError(f"grouptile cannot run `{type(block).__name__}` under expert or tensor parallelism")
-    ids = logits.topk(block.top_k).indices
+    ids = scores.topk(top := block.router.top_k).indices  # the others are 0
     rows = tokens[:, None] * scores.gather(1, ids)[..., None]
     y = block.experts(rows.flatten(0, 1), ids.flatten()).view(rows.shape)
-    return block.shared_expert(tokens) + (y[:, 0] if block.top_k == 1 else y.sum(1)), logits
+    return block.shared_expert(tokens) + (y[:, 0] if top == 1 else y.sum(1)), logits
 
 
 def rows_forward(experts: Any, rows: Tensor, ids: Tensor | None = None, *, adapters: Adapters | None = None) -> Tensor:
