@@ -369,3 +369,35 @@ def test_llama_4s_router_chooses_the_experts(change):
     for block in blocks:
         change(block.router)
     assert_near(*(layer_step(block, rows()) for block in blocks))
+
+
+def test_an_adapters_dropout_can_be_set_to_zero():
+    models = [adapted(each, LoraConfig(target_modules=DENSE, lora_dropout=0.5)) for each in (patched(), plain())]
+    for module in nn.ModuleList(models).modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0
+    assert_same(*(step(model.train()) for model in models))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda layer: vars(layer.lora_A["default"]).update(forward=torch.neg), "a replaced forward"),
+        (lambda layer: layer.lora_dropout["default"].register_forward_hook(print), "hooks on"),
+        (lambda layer: layer.lora_dropout.update({"default": nn.Tanh().eval()}), "a `Tanh` as its `lora_dropout`"),
+    ],
+)
+def test_an_adapter_that_does_more_than_its_factors_is_refused(change, message):
+    mlp = first_mlp(adapted(patched(), LoraConfig(target_modules=DENSE)))
+    change(mlp.up_proj)
+    with pytest.raises(ValueError, match=f"on `up_proj` of `LlamaMLP`, which has .*{message}"):
+        mlp(rows())
+
+
+def test_a_parametrisation_runs_once_in_a_call():
+    patch(mlp := Odd())
+    calls = []
+    nn.utils.parametrize.register_parametrization(mlp.a, "weight", counted := nn.Identity())
+    counted.register_forward_hook(lambda *_: calls.append(1))
+    mlp(rows())
+    assert calls == [1]

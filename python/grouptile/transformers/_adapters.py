@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,7 +18,7 @@ def adapted(base: Weight, adapters: Iterable[Adapter]) -> Weight:
     return base
 
 
-def active_adapters(layer: Any, name: str) -> list[Adapter]:
+def active_adapters(layer: Any, name: str, read: Callable[[Any], Any] = lambda factor: factor.weight) -> list[Adapter]:
     """What the layer's own forward would add to its base now. `name` is the layer's in an error."""
     if layer.disable_adapters and layer.merged:
         layer.unmerge()
@@ -29,7 +29,7 @@ def active_adapters(layer: Any, name: str) -> list[Adapter]:
         if adapter in layer.lora_A:
             if reason := _objection(layer, adapter):
                 raise ValueError(f"grouptile cannot run the adapter `{adapter}` on {name}, which has {reason}")
-            adapters.append((layer.lora_A[adapter].weight, layer.lora_B[adapter].weight, layer.scaling[adapter]))
+            adapters.append((read(layer.lora_A[adapter]), read(layer.lora_B[adapter]), layer.scaling[adapter]))
     return adapters
 
 
@@ -39,11 +39,17 @@ def _objection(layer: Any, adapter: str) -> str | None:
         return f"the variant `{type(layer.lora_variant[adapter]).__name__}`"
     if b.bias is not None:
         return "`lora_bias=True`"
-    if dropout.training and not isinstance(dropout, nn.Identity):
+    if type(dropout) not in (nn.Identity, nn.Dropout):
+        return f"a `{type(dropout).__name__}` as its `lora_dropout`"
+    if is_dropping(dropout):
         return f"`lora_dropout={dropout.p}`"
-    if has_hooks(a) or has_hooks(b):
-        return "hooks on `lora_A` or `lora_B`"
+    if has_hooks(a) or has_hooks(b) or has_hooks(dropout):
+        return "hooks on `lora_A`, `lora_B` or `lora_dropout`"
     return None
+
+
+def is_dropping(module: Any) -> bool:
+    return isinstance(module, nn.Dropout) and module.training and module.p > 0
 
 
 def has_hooks(module: Any) -> bool:

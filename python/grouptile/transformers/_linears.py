@@ -45,14 +45,14 @@ def linear_weight(linear: Any, name: str) -> tuple[Weight, Tensor | None]:
     if has_hooks(linear) or has_other_forward(linear):
         raise _refusal(name, "has hooks or a replaced forward, as from offloading or tensor parallelism")
     if kind == _LORA:
-        adapters = active_adapters(linear, name)
+        adapters = active_adapters(linear, name, lambda factor: linear_weight(factor, f"an adapter on {name}")[0])
         base, bias = linear_weight(linear.base_layer, name)
         return adapted(base, adapters), bias
     if kind != _FP8 and type(linear).forward is not nn.Linear.forward:
         raise _refusal(name, f"is a `{'.'.join(kind)}`")
-    if hasattr(linear.weight, "placements"):
+    if hasattr(weight := linear.weight, "placements"):  # read once, as a parametrisation may have state
         raise _refusal(name, "has a DTensor weight")
-    return _fp8_weight(linear) if kind == _FP8 and linear.weight.itemsize == 1 else linear.weight, linear.bias
+    return _fp8_weight(linear) if kind == _FP8 and weight.itemsize == 1 else weight, linear.bias
 
 
 def _refusal(name: str, reason: str) -> ValueError:
