@@ -4,10 +4,11 @@ import copy
 
 import pytest
 import torch
-from hf_models import EXPERTS, FFN, HIDDEN, assert_same, build, logits, routed, step
+from hf_models import EXPERTS, FFN, HIDDEN, assert_same, build, experts_of, logits, routed, step
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora.layer import ParamWrapper
 from test_transformers_quantized import LAYOUTS, dequantized, load, write
+from torch.nn.utils import parametrize
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import grouptile as gt
@@ -211,3 +212,12 @@ def test_peft_itself_refuses_variants_on_experts(option):
 def test_an_adapter_for_each_sequence_is_refused():
     with pytest.raises(ValueError, match="does not support mixed"):
         both()[0].eval()(input_ids=torch.arange(4)[None], adapter_names=["default"])
+
+
+def test_a_cached_parametrisation_has_a_gradient_in_the_first_call():
+    layer = experts_of(build("qwen3_moe", "grouptile"))[0]
+    weight = layer.down_proj
+    parametrize.register_parametrization(layer, "down_proj", torch.nn.Tanh())
+    with parametrize.cached():
+        layer(*routed()).sum().backward()
+    assert weight.grad.any()

@@ -9,7 +9,7 @@ A weight called NAME is one of:
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -52,10 +52,11 @@ def plain_weight(layer: Any, name: str) -> Tensor:
 
 def like_plain(layer: Any, name: str) -> Tensor:
     """A plain weight as it is stored, or for a quantised one a placeholder with the same device and unpacked shape."""
-    if hasattr(layer, name):
-        stored: Tensor = getattr(layer, name)
+    # Computing a parametrisation here, without gradients, could leave that result in `parametrize.cached`.
+    stored: Any = layer.parametrizations[name].original if is_parametrized(layer, name) else getattr(layer, name, None)
+    if stored is not None:
         if stored.itemsize > 1:
-            return stored
+            return cast(Tensor, stored)
         experts, rows, cols = stored.shape
         shape = experts, rows, cols if stored.is_floating_point() else 2 * cols
     else:
