@@ -1,6 +1,7 @@
 """PEFT's `target_parameters` on experts, against the same adapters on experts that PEFT merges them into."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from peft.tuners.lora.layer import ParamWrapper
 from test_transformers_quantized import LAYOUTS, dequantized, load, write
 from torch.nn.utils import parametrize
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 import grouptile as gt
 from grouptile.transformers import set_precision
@@ -221,3 +223,18 @@ def test_a_cached_parametrisation_has_a_gradient_in_the_first_call():
     with parametrize.cached():
         layer(*routed()).sum().backward()
     assert weight.grad.any()
+
+
+@pytest.mark.parametrize("is_subclass", [False, True])
+def test_another_forward_gets_the_adapters_too(is_subclass):
+    class Subclass(Qwen3MoeExperts):
+        def forward(self, tokens, ids, weights, **_):
+            return Qwen3MoeExperts.forward(self, tokens, ids, weights)
+
+    for model in (models := both()):
+        layer = wrapper_of(model).get_base_layer()
+        if is_subclass:
+            layer.__class__ = Subclass
+        else:
+            layer.forward = partial(Subclass.forward, layer)
+    assert_same(*map(step, models))

@@ -20,6 +20,8 @@ from torch._dynamo.comptime import comptime
 from ._adapters import active_adapters
 from ._comparison import on_new_thread
 from ._layers import is_experts, is_mlp, is_patched, uses_grouptile
+from ._linears import has_other_forward, own_forward_key
+from ._llama4 import rows_forward
 from ._weights import DEQUANTIZE_ADVICE, is_quantized, is_transposed, like_plain, weight_names
 
 Method = Callable[..., Any]
@@ -35,7 +37,7 @@ def extend_wrappers(lora_layer: Any) -> None:
 
     @wraps(merging_forward)  # Dynamo cannot trace wrapt's wrappers
     def forward(wrapper: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not _is_ours(wrapper) or "adapter_names" in kwargs:  # which PEFT refuses
+        if not _takes_factors(wrapper) or "adapter_names" in kwargs:  # which PEFT refuses
             return merging_forward(wrapper, x, *args, **kwargs)
         if torch.compiler.is_dynamo_compiling():
             comptime(_check_while_tracing)
@@ -89,6 +91,16 @@ def _is_ours(wrapper: Any) -> bool:
     layer = wrapper.get_base_layer()
     is_routed = is_experts(layer) or (is_patched(layer) and not is_mlp(layer))
     return is_routed and uses_grouptile(layer) and wrapper.parameter_name in weight_names(layer)
+
+
+def _takes_factors(wrapper: Any) -> bool:
+    """A subclass's forward or a replaced one might drop the factors, or read the weight itself."""
+    if not _is_ours(wrapper):
+        return False
+    layer = wrapper.get_base_layer()
+    if is_patched(layer):
+        return getattr(layer.__dict__.get(own_forward_key(layer)), "func", None) is rows_forward
+    return hasattr(type(layer).forward, "__wrapped__") and not has_other_forward(layer)
 
 
 def _is_quantized(wrapper: Any) -> bool:
