@@ -401,3 +401,15 @@ def test_a_parametrisation_runs_once_in_a_call():
     counted.register_forward_hook(lambda *_: calls.append(1))
     mlp(rows())
     assert calls == [1]
+
+
+@pytest.mark.parametrize("family", ["llama", "llama4_text"])
+def test_a_replica_for_data_parallel_has_its_own_weights(family):
+    def replica(module):
+        other = module._replicate_for_data_parallel()
+        other._modules = {name: replica(child) for name, child in module.named_children()}
+        vars(other).update({name: 2 * each for name, each in module.named_parameters(recurse=False)})
+        vars(other).update({name: None for name, each in module._parameters.items() if each is None})
+        return other
+
+    assert_same(*({"logits": logits(replica(model))} for model in (patched(family), plain(family))))

@@ -154,9 +154,23 @@ def _patch_block(block: Any) -> None:
     experts = unwrapped(block.experts)
     vars(experts).update(has_bias=False, _apply_gate=partial(_llama4.swiglu, experts))
     _patch_layer(experts, _llama4.rows_forward, has_gate=True)
-    vars(block)[own_forward_key(block)] = partial(_llama4.block_forward, block)
+    _replace_forward(block, _llama4.block_forward)
 
 
 def _patch_layer(layer: Any, forward: Callable[..., Any], has_gate: bool) -> None:
     vars(layer).update(_grouptile_is_patched=True, has_gate=has_gate, is_concatenated=True)
-    vars(layer)[own_forward_key(layer)] = partial(forward, layer)
+    _replace_forward(layer, forward)
+
+
+def _replace_forward(module: Any, forward: Callable[..., Any]) -> None:
+    vars(module)[own_forward_key(module)] = partial(forward, module)
+    vars(module)["_replicate_for_data_parallel"] = partial(_replica, module)
+
+
+def _replica(module: Any) -> Any:
+    """`DataParallel`'s copy is shallow, so our methods would stay bound to the original and its weights."""
+    replica = type(module)._replicate_for_data_parallel(module)
+    for name, value in vars(module).items():
+        if isinstance(value, partial) and len(value.args) == 1 and value.args[0] is module:
+            vars(replica)[name] = partial(value.func, replica, **value.keywords)
+    return replica
