@@ -413,3 +413,9 @@ def test_a_replica_for_data_parallel_has_its_own_weights(family):
         return other
 
     assert_same(*({"logits": logits(replica(model))} for model in (patched(family), plain(family))))
+
+
+def test_the_gate_is_found_through_a_container():
+    patch(mlp := Odd(nn.Sequential(nn.SiLU())))
+    set_activation(mlp, gt.swiglu)
+    assert_near(mlp(rows()), Odd(lambda gate: F.silu(gate) / 2)(rows()))

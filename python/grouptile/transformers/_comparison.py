@@ -135,6 +135,7 @@ def _small_copy(
         members |= {name: like_plain(module, name) for name in weight_names(module) if is_quantized(module, name)}
     for name in sorted(members.keys() - vars(small).keys() - {"forward", "_old_forward", "_hf_hook"}):
         vars(small)[name] = None if name == "act_fn" and has_epilogue(module) else shrunk(members[name])
+    small._modules.update({name: vars(small)[name] for name in module._modules if name in members})  # for containers
     if hasattr(getattr(module, "config", None), "_experts_implementation"):
         small.config = copy.copy(module.config)
         vars(small.config).update({name: shrunk(value) for name, value in vars(module.config).items()})
