@@ -415,6 +415,75 @@ def test_a_replica_for_data_parallel_has_its_own_weights(family):
     assert_same(*({"logits": logits(replica(model))} for model in (patched(family), plain(family))))
 
 
+def test_the_input_may_be_a_keyword():
+    assert_near(*(first_mlp(model)(hidden_states=rows()) for model in (patched("phi3"), plain("phi3"))))
+
+
+class Delegates(Odd):
+    def hidden(self, x):
+        return self.b(x) * self.gate(self.a(x))
+
+    def forward(self, x):
+        return self.c(self.hidden(self.norm(x)))
+
+
+def test_a_forward_may_call_other_methods():
+    assert patch(model := nn.Sequential(Delegates())) == ["0"]
+    assert_near(layer_step(model, rows()), layer_step(Delegates(), rows()))
+    assert_near(torch.compile(model, fullgraph=True, backend="eager")(rows()), model(rows()))
+    set_activation(model, gt.geglu)
+    assert_near(layer_step(model, rows()), layer_step(Delegates(F.gelu), rows()))
+
+
+class Tells(Odd):
+    def forward(self, x):
+        h = self.b(x) * self.a(x)
+        return self.gate(self, self.c(h), h)
+
+
+@pytest.mark.parametrize(
+    ("tell", "message"),
+    [
+        (lambda _, y, h: (y, h), "returns a value from between"),
+        (lambda mlp, y, h: {"y": y, "l1": h.abs().sum(-1) if mlp.training else None}, "returns a value from between"),
+        (lambda mlp, y, h: setattr(mlp, "l1", h.abs().sum(-1)) or y, "sets `l1` in its forward"),
+    ],
+)
+def test_an_mlp_that_passes_on_its_activation_is_refused(tell, message):
+    with pytest.raises(ValueError, match=f"cannot patch `0`, a `Tells`.*{message}"):
+        patch(nn.Sequential(Tells(tell)))
+
+
+@pytest.mark.parametrize("name", ["norm", "gate"])
+@pytest.mark.parametrize("register", [nn.Module.register_forward_hook, nn.Module.register_full_backward_hook])
+def test_a_hook_inside_an_mlp_is_refused(name, register):
+    patch(mlp := Odd(nn.SiLU()))
+    with register(getattr(mlp, name), print), pytest.raises(ValueError, match=f"`Odd`, which has hooks on `{name}`"):
+        mlp(rows())
+    assert_near(mlp(rows()), Odd()(rows()))
+
+
+def test_an_activation_does_not_replace_a_dropout():
+    mlp = Odd(nn.Sequential(nn.SiLU(), nn.Dropout(0.5)))
+    state = torch.get_rng_state()
+    patch(mlp)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert not torch.equal(mlp(rows()), mlp(rows()))
+    set_activation(mlp, gt.swiglu)
+    with pytest.raises(ValueError, match="would lose the dropout `gate`"):
+        mlp(rows())
+    assert_near(mlp.eval()(rows()), Odd(lambda gate: F.silu(gate) / 2)(rows()))
+
+
+def test_an_activation_does_not_replace_a_later_use_of_act_fn():
+    mlp = Tells(lambda mlp, y, _: mlp.act_fn(y))
+    mlp.act_fn = nn.SiLU()
+    patch(mlp)
+    set_activation(mlp, gt.swiglu)
+    with pytest.raises(ValueError, match="also uses the `act_fn` that `set_activation` replaced"):
+        mlp(rows())
+
+
 def test_the_gate_is_found_through_a_container():
     patch(mlp := Odd(nn.Sequential(nn.SiLU())))
     set_activation(mlp, gt.swiglu)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
+from torch.utils._pytree import tree_leaves
 
 from .._trace.frames import TraceError
 from ._activation import has_epilogue
@@ -54,23 +55,35 @@ def compare_with_own_forward(layer: Any, ours: Callable[..., Tensor]) -> None:
 
 
 def compare_patched(module: Any, hidden: int, ffn: int, find: Callable[[Any, Tensor], Patch | None]) -> Patch | None:
-    """The patch that `find` gives for a small copy and its input. It is an error if that changes the copy's output."""
+    """The patch that `find` gives for a small copy and its input. It is an error if that changes the copy's outputs.
 
+    In training only their shapes are compared, as grouptile's random numbers are not PyTorch's.
+    """
+
+    @torch.random.fork_rng(devices=[])
     def compare() -> Patch | None:
         generator, sizes = torch.Generator().manual_seed(0), _smaller(hidden, ffn)
-        small, x = _small_copy(module, sizes, generator, is_training=False), _tokens(sizes[hidden], generator)[None]
-        if (patch := find(small, x)) is not None:
-            expected = small(x)
+        evaluated, trained = (_small_copy(module, sizes, generator, is_training) for is_training in (False, True))
+        if (patch := find(evaluated, x := _tokens(sizes[hidden], generator)[None])) is None:
+            return None
+        for small in evaluated, trained:
+            expected = _tensors(small(x))
             patch(small)
-            if not (error := _difference(*map(_first, (small(x), expected)))) <= _TOLERANCE:
-                raise ValueError(f"on a small test, its own forward differs by {error:.2g} of the largest output")
+            for ours, theirs in zip(_tensors(small(x)), expected, strict=True):
+                if ours.shape != theirs.shape:
+                    raise ValueError("its own forward returns a value from between its linear layers")
+                if small is evaluated and not (error := _difference(ours, theirs)) <= _TOLERANCE:
+                    raise ValueError(f"its own forward differs by {error:.2g} of the largest output")
         return patch
 
-    return on_new_thread(compare)
+    try:
+        return on_new_thread(compare)
+    except Exception as cause:
+        raise ValueError(f"on a small copy, with stand-ins for its linear layers: {cause}") from cause
 
 
-def _first(outputs: Tensor | tuple[Tensor, ...]) -> Tensor:
-    return outputs if isinstance(outputs, Tensor) else outputs[0]
+def _tensors(outputs: Any) -> list[Tensor]:
+    return [each.float() for each in tree_leaves(outputs) if isinstance(each, Tensor)]
 
 
 def _smaller(hidden: int, ffn: int) -> dict[int, int]:

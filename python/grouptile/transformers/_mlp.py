@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from torch import Tensor
 import grouptile as gt
 
 from ._activation import has_epilogue
+from ._adapters import has_hooks, is_dropping
 from ._linears import linear_weight, unwrapped
 from ._outputs import keep
 from ._weights import precision_for
@@ -26,24 +28,39 @@ class _StandIn:
     """A module with some attributes replaced, or with `call` in the place of its forward."""
 
     def __init__(self, module: Any, replaced: Mapping[str, Any], call: Any = None) -> None:
-        self._module, self._replaced, self._call = module, replaced, call
+        for name, value in ("_module", module), ("_replaced", replaced), ("_call", call):
+            object.__setattr__(self, name, value)
 
     def __getattr__(self, name: str) -> Any:
-        return self._replaced[name] if name in self._replaced else getattr(self._module, name)
+        if name in self._replaced:
+            return self._replaced[name]
+        value = getattr(self._module, name)
+        is_method = isinstance(value, MethodType) and value.__self__ is self._module
+        return partial(value.__func__, self) if is_method else value
 
-    def __call__(self, x: Tensor) -> Any:
-        return self._call(x)
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise _refusal(self._module, f"sets `{name}` in its forward")
+
+    def __call__(self, *args: Any) -> Any:
+        return self._call(*args)
 
 
-def own_forward(mlp: Any, calls: Mapping[str, Callable[[Tensor], Any]], *args: Any, **kwargs: Any) -> Any:
+def _refusal(mlp: Any, reason: str) -> ValueError:
+    return ValueError(f"grouptile cannot run `{type(mlp).__name__}`, which {reason}; name it in `patch`'s `exclude`")
+
+
+def own_forward(mlp: Any, calls: Mapping[str, Callable[..., Any]], /, *args: Any, **kwargs: Any) -> Any:
     """The class's forward, with `calls` in the place of the children that it names."""
     children = {name: _StandIn(getattr(mlp, name), {}, call) for name, call in calls.items()}
     return type(mlp).forward(_StandIn(mlp, children), *args, **kwargs)
 
 
-def mlp_forward(mlp: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+def mlp_forward(mlp: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not args and (key := type(mlp).forward.__code__.co_varnames[1]) in kwargs:
+        args = (kwargs.pop(key),)
     *firsts, down = mlp._grouptile_linears
-    inputs = []
+    others = _other_children(mlp)
+    inputs = []  # of the first linear layers, until the last is called
 
     def first(name: str, rows: Tensor) -> Tensor:
         inputs.append(rows)
@@ -52,16 +69,39 @@ def mlp_forward(mlp: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     def last(_: Tensor) -> Tensor:
         if len(inputs) != len(firsts) or inputs[0] is not inputs[-1]:
             raise ValueError(f"`{type(mlp).__name__}` no longer calls its linear layers as it did when it was patched")
+        x = inputs[0]
+        inputs.clear()
         if has_epilogue(mlp):
-            return _fused(mlp, inputs[0], mlp.act_fn(inputs[0].device))
-        gate = partial(hidden, mlp, (x.new_empty(0, x.shape[-1]), *args), kwargs)
-        return _fused(mlp, inputs[0], partial(_of_pair if len(firsts) == 2 else _of_product, gate))
+            return _fused(mlp, x, mlp.act_fn(x.device))
+        gate = partial(hidden, mlp, (args[0].new_empty(0, args[0].shape[-1]), *args[1:]), kwargs)
+        return _fused(mlp, x, partial(_of_pair if len(firsts) == 2 else _of_product, gate))
 
-    calls: dict[str, Callable[[Tensor], Tensor]] = {name: partial(first, name) for name in firsts}
+    def old_activation(x: Tensor, *_: Tensor) -> Tensor:
+        if not inputs:
+            raise _refusal(mlp, "also uses the `act_fn` that `set_activation` replaced outside its linear layers")
+        return x
+
+    def dropout(name: str, x: Tensor) -> Any:
+        if inputs:
+            raise _refusal(mlp, f"would lose the dropout `{name}` to `set_activation`, unless its `p` is 0")
+        return others[name](x)
+
+    calls: dict[str, Callable[..., Tensor]] = {name: partial(first, name) for name in firsts}
     calls[down] = last
     if has_epilogue(mlp):
-        calls["act_fn"] = _same
-    return own_forward(mlp, calls, x, *args, **kwargs)
+        calls.update({name: partial(dropout, name) for name in others if any(map(is_dropping, others[name].modules()))})
+        calls["act_fn"] = old_activation
+    return own_forward(mlp, calls, *args, **kwargs)
+
+
+def _other_children(mlp: Any) -> dict[str, Any]:
+    """All but the linear layers and an epilogue. They also run without data, which a hook would take for the truth."""
+    ours = (*mlp._grouptile_linears, "act_fn") if has_epilogue(mlp) else mlp._grouptile_linears
+    others = {name: child for name, child in mlp.named_children() if name not in ours}
+    for name, child in others.items():
+        if any(has_hooks(each) for each in child.modules()):
+            raise _refusal(mlp, f"has hooks on `{name}`")
+    return others
 
 
 def hidden(mlp: Any, args: Any, kwargs: Any, *products: Tensor) -> Tensor:
