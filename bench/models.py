@@ -84,7 +84,7 @@ def generate() -> None:
         options = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "do_sample": False}
         return lambda: model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
 
-    ms = race({name: contestant(olmoe(name)) for name in ("grouped_mm", "grouptile")})
+    ms = race({name: contestant(olmoe(name)) for name in ("grouped_mm", "grouptile")}, 15000)
     report(f"eager generate of {NEW_TOKENS} tokens", ms)
 
 
@@ -101,7 +101,7 @@ def train() -> None:
 
         return step
 
-    ms = race({name: contestant(olmoe(name)) for name in ("grouped_mm", "grouptile")}, 2000)
+    ms = race({name: contestant(olmoe(name)) for name in ("grouped_mm", "grouptile")}, 6000)
     report(f"a training step on {TRAINING_TOKENS} tokens", ms)
 
 

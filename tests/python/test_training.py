@@ -98,9 +98,10 @@ def test_steps_leave_no_tensors_behind(device):
     gc.disable()
     try:
         before = alive()
-        for count in range(1, 100, 17):
-            step(layer, *batch(device, count))
-            layer(*batch(device, count))
+        with torch.autograd.set_multithreading_enabled(False):  # that thread may let go of a step's tensors late
+            for count in range(1, 100, 17):
+                step(layer, *batch(device, count))
+                layer(*batch(device, count))
         assert len(after := alive()) <= len(before), f"{before} became {after}"
     finally:
         gc.enable()

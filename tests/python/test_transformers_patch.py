@@ -257,7 +257,7 @@ def test_fp8_linear_layers_stay_quantised(layout, has_adapters, tmp_path, device
     format, precision = ("mxfp8", None) if layout == "mxfp8" else ("fp8_128x128", "fp8_block")
     gate, up, down = (gt.Quantized(format, each.weight, each.weight_scale_inv) for each in list(mlp.children())[:3])
     if has_adapters:
-        adapted(mlp, LoraConfig(target_modules=["up_proj"]))
+        adapted(nn.Sequential(mlp), LoraConfig(target_modules=["up_proj"]))  # or an older PEFT looks for experts
         up = gt.LoRA(up, mlp.up_proj.lora_A["default"].weight, mlp.up_proj.lora_B["default"].weight)
     expected = gt.expert_mlp(x, gt.Pair(gate, up), down, precision=precision)
     leaves = [x, *(parameter for parameter in mlp.parameters() if parameter.requires_grad)]

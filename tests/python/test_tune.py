@@ -91,7 +91,8 @@ def test_other_bits_are_an_error():
     thread.start()
     try:
         with pytest.raises(RuntimeError, match=f"with `claim static`, element {7 * 64} of `h` has other bits"):
-            gt.tune(lambda: gt.grouped_linear(x, w, offs, act, schedule=ONLY_CLAIM_IS_OPEN), remember=False)
+            for _ in range(20):  # on a busy host, the thread may not run between the two launches that are compared
+                gt.tune(lambda: gt.grouped_linear(x, w, offs, act, schedule=ONLY_CLAIM_IS_OPEN), remember=False)
     finally:
         done.set()
         thread.join()

@@ -138,7 +138,8 @@ def _moe(
     arguments |= optional(bias1=bias1, bias2=bias2) | epilogues.arguments(choices, "topk_ids")
     owners = main_grad_owners(main_grad, arguments)
     y, *further = forward(epilogues.layer("moe", options), autocast(arguments, options.precision), owners)
-    return [y if len(leading) == 1 else y.view(*leading, y.shape[1]), *epilogues.unflattened(further, choices)]
+    y = y if len(leading) == 1 else y.view(*leading, y.shape[1])
+    return [y, *epilogues.unflattened(further, choices)] if further else [y]
 
 
 def _flattened(tokens: Tensor, ids: Tensor, weights: Tensor) -> list[Tensor]:

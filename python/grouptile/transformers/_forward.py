@@ -60,7 +60,7 @@ def routed(
         _activation(module, tokens.device),
         bias1=getattr(module, f"{first}_bias") if module.has_bias else None,
         bias2=module.down_proj_bias if module.has_bias else None,
-        post=partial(_norm, module) if getattr(module, "has_post_expert_norm", False) else None,
+        post=partial(_norm, module) if module.__dict__.get("has_post_expert_norm") else None,
         pairs="interleave:1" if module.has_gate and not module.is_concatenated else "halves",
         precision=precision or precision_for(w1),
     )
