@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from ranks import leave
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
@@ -68,4 +69,4 @@ if __name__ == "__main__":
     check_sorted_rows()
     check_an_adapted_pair()
     check_refusals()
-    dist.destroy_process_group()
+    leave()

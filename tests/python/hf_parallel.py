@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from hf_models import FIRST, LEARNED, VOCABULARY, assert_same, experts_of, logits
+from ranks import leave
 from torch.distributed.tensor import DTensor
 from torch.nn import functional as F
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
@@ -58,4 +59,4 @@ if __name__ == "__main__":
     check_activations(EXPERT, normed, LEARNED, "expert parallelism cannot run `learned`, which has learnable", FIRST)
     if SPLITS_COLUMNS:
         check_activations(TENSOR, gt.geglu, normed, "tensor parallelism cannot run `normed`, which has row statistics")
-    dist.destroy_process_group()
+    leave()

@@ -3,6 +3,7 @@
 import torch
 import torch.distributed as dist
 from hf_models import FIRST, LEARNED, VOCABULARY, build, learnables
+from ranks import leave
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -65,4 +66,4 @@ if __name__ == "__main__":
     recomputing.gradient_checkpointing_enable()
     check(shard(recomputing))
     check_meta_initialisation()
-    dist.destroy_process_group()
+    leave()

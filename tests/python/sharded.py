@@ -4,6 +4,7 @@ import copy
 
 import torch
 import torch.distributed as dist
+from ranks import leave
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -91,4 +92,4 @@ if __name__ == "__main__":
     check(shard(Model(), mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)))
     check(shard(Model().float()).bfloat16())
     check(from_meta())
-    dist.destroy_process_group()
+    leave()
