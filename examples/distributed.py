@@ -125,6 +125,8 @@ def main() -> None:
             torch.save(weights, options.save / f"{mode}.pt")
     dist.barrier()
     dist.destroy_process_group()
+    if device.type == "cpu":
+        os._exit(0)  # gloo's threads are still alive, and PyTorch aborts if one frees a tensor while Python shuts down
 
 
 if __name__ == "__main__":
