@@ -16,9 +16,9 @@ from .._runtime.layer import Arguments, Options, checked_options
 from .._trace.calls import Act
 from .._weights import Weight
 from . import operators
-from .arguments import autocast, is_dense, main_grad_owners, offsets_beside, optional
-from .dense import one_group
+from .arguments import autocast, is_dense, main_grad_owners, optional
 from .epilogues import Epilogues, checked_epilogues
+from .rows import run_on_rows
 from .weights import weight
 
 _SWIGLU = Epilogue.built_in("swiglu")
@@ -73,13 +73,7 @@ def _mlp(
     main_grad: bool = False,
 ) -> Sequence[Any]:
     others = optional(prob=prob, bias1=bias1, bias2=bias2)
-    if offs is None:
-        arguments = one_group(x, weights, others, epilogues)
-    else:
-        arguments = {"x": x, **weights, "offs": offsets_beside(offs, x), **others, **epilogues.arguments()}
-    owners = main_grad_owners(main_grad, arguments)
-    outputs = forward(epilogues.layer("expert_mlp", options), autocast(arguments, options.precision), owners)
-    return outputs if x.ndim == 2 else epilogues.unflattened(outputs, x.shape[:-1])
+    return run_on_rows("expert_mlp", x, weights, offs, others, epilogues, options, main_grad)
 
 
 def moe(

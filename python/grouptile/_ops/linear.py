@@ -17,9 +17,9 @@ from .._runtime.layer import Arguments, Options, checked_options
 from .._trace.calls import Act
 from .._weights import Weight
 from . import operators
-from .arguments import autocast, is_dense, main_grad_owners, offsets_beside, operand, optional
-from .dense import one_group
+from .arguments import is_dense, offsets_beside, operand, optional
 from .epilogues import Epilogues, checked_epilogues
+from .rows import run_on_rows
 from .weights import weight
 
 _LINEAR_PAIR = Epilogue("epilogue linear(acc[row, 2*col]) { out y[row, 2*col] = acc }")
@@ -88,13 +88,7 @@ def _linear(
     options: Options,
     main_grad: bool = False,
 ) -> Sequence[Any]:
-    if offs is None:
-        arguments = one_group(x, weights, {}, epilogues)
-    else:
-        arguments = {"x": x, **weights, "offs": offsets_beside(offs, x), **epilogues.arguments()}
-    owners = main_grad_owners(main_grad, arguments)
-    outputs = forward(epilogues.layer("grouped_linear", options), autocast(arguments, options.precision), owners)
-    return outputs if x.ndim == 2 else epilogues.unflattened(outputs, x.shape[:-1])
+    return run_on_rows("grouped_linear", x, weights, offs, {}, epilogues, options, main_grad)
 
 
 def apply(
