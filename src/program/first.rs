@@ -4,7 +4,9 @@
 //! [reads it as an input](crate::ir::Formula::with_gate_apart) in the kernel of the other half.
 
 use super::BufferId;
+use super::activation::Activation;
 use super::builder::{Builder, Symbol, dtype_of};
+use super::moe::Routing;
 use super::weight::{Backward, Rows, Weight};
 use crate::common::error::refuse;
 use crate::{Call, Epilogue, Kernel, Pairs, Result};
@@ -38,8 +40,18 @@ impl FirstGemm {
         }
     }
 
-    pub fn has_gate(&self) -> bool {
-        self.gate.is_some()
+    /// That epilogue with the layer's inputs, and with any saved gate.
+    pub fn activation<'a>(
+        &self,
+        b: &mut Builder,
+        act: &Epilogue,
+        routing: Option<&'a Routing>,
+    ) -> Result<Activation<'a>> {
+        let mut activation = Activation::new(b, "act", &self.epilogue(b, act)?, routing)?;
+        if self.gate.is_some() {
+            activation.pass_gate(b)?;
+        }
+        Ok(activation)
     }
 
     pub fn is_trained(&self, b: &Builder) -> bool {

@@ -102,10 +102,7 @@ impl<'a> Mlp<'a> {
             None => (arguments.tensor("offs")?, arguments.optional("prob")?),
         };
         let (w1, w2) = (FirstGemm::new(b, ["w1", "w1.gate"], offs), Weight::new("w2", offs));
-        let mut act = Activation::new(b, "act", &w1.epilogue(b, &layer.act.expert()?)?, routing)?;
-        if w1.has_gate() {
-            act.pass_gate(b)?;
-        }
+        let mut act = w1.activation(b, &layer.act.expert()?, routing)?;
         act.pass(layer.act.inputs().len(), "bias1", arguments.optional("bias1")?)?;
         let (mut post, mut second, bias2) = (None, Inputs::new(), arguments.optional("bias2")?);
         if let Some((own, expert)) = &layer.post {

@@ -42,10 +42,7 @@ pub fn backward(b: &mut Builder) -> Result<()> {
     let dc = if layer.act.is_linear() {
         [Some(arguments.tensor("grad.y")?.clone()), None]
     } else {
-        let mut act = Activation::new(b, "act", &gemm.epilogue(b, &layer.act)?, None)?;
-        if gemm.has_gate() {
-            act.pass_gate(b)?;
-        }
+        let act = gemm.activation(b, &layer.act, None)?;
         // The product's gradient has the operands' type, which is that of `x` or of its gradient.
         let of_x = gemm.is_trained(b).then(|| arguments.operand("x")).transpose()?.map(dtype_of);
         through_epilogue(b, &act, "product", of_x.or(b.wanted("x").map(|x| x.dtype)))?
