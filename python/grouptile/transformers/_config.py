@@ -52,6 +52,10 @@ def selects_grouptile(config: Any) -> bool:
     )
 
 
+def records_patches(config: Any) -> bool:
+    return any("patched" in record_of(each) for each in configs_in(config))
+
+
 def _sub_configs(config: Any) -> dict[str, Any]:
     found = {key: getattr(config, key, None) for key in config.sub_configs}
     return {key: inner for key, inner in found.items() if hasattr(inner, "sub_configs")}
@@ -149,7 +153,7 @@ def restore(model: Any, is_part: Callable[[], bool] = lambda: False) -> None:
         for config, layers in _layers_by_config(model):
             if layers and (stored := {key: value for key, value in record_of(config).items() if key != "patched"}):
                 _restore_layers(layers, stored, is_part)
-        for config, modules in _candidates_by_config(model):
+        for config, modules in _candidates_by_config(model) if records_patches(model.config) else ():
             if stored := record_of(config).get("patched", {}):
                 _restore_patched(modules, stored, is_part)
     except (AttributeError, TypeError, ValueError, KeyError, RuntimeError) as error:

@@ -109,10 +109,8 @@ def _refuse_to_leave(model: Any, choice: Any) -> None:
 
 def _refuse_if_unused(model: Any, base: type) -> None:
     """Refuses a model that selects grouptile and has no experts for it, unless it is a part, such as a vision tower."""
-    configs = _config.configs_in(model.config)
-    chosen = [getattr(config, "_experts_implementation", None) for config in configs]
-    is_patched = any("patched" in _config.record_of(config) for config in configs)
-    if "grouptile" in chosen and not is_patched and not _is_part(model, base):
+    chosen = [getattr(config, "_experts_implementation", None) for config in _config.configs_in(model.config)]
+    if "grouptile" in chosen and not _config.records_patches(model.config) and not _is_part(model, base):
         experts_of(model)
 
 
