@@ -97,8 +97,13 @@ def required_positional(function: FunctionType) -> tuple[str, ...]:
 _parameters: list[tuple[str, ...]] = []  # `comptime` can read a variable but return nothing; Dynamo holds a lock
 
 
+def dynamo_local(context: Any, name: str) -> Any:
+    """Dynamo's own record of a local variable, inside `comptime`."""
+    return context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()
+
+
 def _read_parameters(context: Any) -> None:
-    made = context.get_local("function")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    made = dynamo_local(context, "function")
     if type(made).__name__ == "NestedUserFunctionVariable":
         code, defaults = made.get_code(), () if made.defaults is None else made.defaults.items
         _parameters.append(code.co_varnames[: code.co_argcount - len(defaults)])
@@ -123,11 +128,14 @@ def unknown_floats() -> Callable[[], torch.SymFloat]:
     return ShapeEnv().create_unbacked_symfloat  # type: ignore[no-any-return]
 
 
+def has_registered_hooks(module: torch.nn.Module) -> bool:
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether it has hooks of its own, or a `forward` that a library has put round its class's."""
-    own = vars(module)
-    hooks = own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]
-    return bool(hooks) or "forward" in own
+    return has_registered_hooks(module) or "forward" in vars(module)
 
 
 def only_calls_forward(value: Any) -> bool:

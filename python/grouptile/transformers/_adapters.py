@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._core import compat
 from .._weights import LoRA, Weight
 
 Adapter = tuple[Tensor, Tensor, float]  # `a`, `b` and `scale`
@@ -54,7 +55,7 @@ def is_dropping(module: Any) -> bool:
 
 def has_hooks(module: Any) -> bool:
     """Whether it has any that must run if its weight is used. accelerate's only move the input, unless they offload."""
-    if module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks:
+    if compat.has_registered_hooks(module):
         return True
     hook = module.__dict__.get("_hf_hook")
     return hook is not None and (type(hook).__name__ != "AlignDevicesHook" or hook.offload)

@@ -13,6 +13,7 @@ from torch._dynamo.comptime import comptime
 
 import grouptile as gt
 
+from .._core import compat
 from .._trace.calls import Act
 from .._trace.recording import groups_of
 from .._weights import Weight
@@ -103,4 +104,4 @@ def _activation_parts(module: Any) -> object:
 
 def _check_while_tracing(context: Any) -> None:
     """Runs outside the graph and adds no guard. Dynamo's public `assume_constant_result` takes no module."""
-    _check_once(context.get_local("module")._i_will_not_complain_if_bc_breaks_VariableTracker().value)
+    _check_once(compat.dynamo_local(context, "module").value)

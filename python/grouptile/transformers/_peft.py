@@ -17,6 +17,7 @@ import wrapt
 from torch import Tensor, nn
 from torch._dynamo.comptime import comptime
 
+from .._core import compat
 from ._adapters import active_adapters
 from ._comparison import on_new_thread
 from ._layers import is_experts, is_mlp, is_patched, uses_grouptile
@@ -148,4 +149,4 @@ def _compare_layout(wrapper: Any) -> None:
 
 
 def _check_while_tracing(context: Any) -> None:
-    _check_once(context.get_local("wrapper")._i_will_not_complain_if_bc_breaks_VariableTracker().value)
+    _check_once(compat.dynamo_local(context, "wrapper").value)
