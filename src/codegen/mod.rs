@@ -18,6 +18,7 @@ mod scheduler;
 mod shared_memory;
 mod templates;
 pub mod tiling;
+pub mod tma;
 
 pub use backend::{Backend, LaunchAttributes, Mainloop, TensorCores, TmaMap};
 pub use key::{Form, KernelKey};

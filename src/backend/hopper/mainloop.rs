@@ -2,11 +2,12 @@
 
 use serde_json::{Value, json};
 
-use super::{descriptors, shared_memory, wgmma};
+use super::wgmma;
 use crate::Arch;
 use crate::call::Side;
 use crate::codegen::epilogue::{EpiloguePlan, EpilogueStages};
 use crate::codegen::tiling::{Candidate, Limits};
+use crate::codegen::tma::{self, descriptors};
 use crate::codegen::{
     self, BLOCK_K, Block, FRAGMENT_ROWS, Form, Gemm, KIB, KernelKey, Pipeline, Plan, SUBTILE, Stage, WG_COLS, cost,
 };
@@ -188,26 +189,15 @@ impl codegen::Mainloop for Mainloop {
         }
     }
 
-    /// The pipeline takes all the shared memory that is left, in whole KiB.
     fn fit(&self, tile: &Candidate) -> Result<(Block, Pipeline), String> {
-        let (stage, (least, stages)) = (self.stage(tile), self.stage_counts(tile.stages));
-        let queued = codegen::quantized::queued_bytes(tile, &stage);
-        let queued_k_tiles = [8, 4].into_iter().find(|count| count * queued <= 48 * KIB).unwrap_or(2);
-        let layout = |bytes| shared_memory::gemm(tile, bytes, queued_k_tiles * queued, stages * self.stage_barriers());
-        let (rest, limit) = (layout(0).bytes(), tile.key.arch.shared_bytes(1));
-        let bytes = limit.saturating_sub(rest) / KIB * KIB;
-        if bytes < least * stage.bytes {
-            let (each, sum) = (stage.bytes, least * stage.bytes + rest);
-            return Err(format!(
-                "{least} stages x {each} bytes + {rest} of buffers and barriers = {sum}, and a block has {limit}"
-            ));
-        }
-        let threads = 128 * if self.registers(tile.key).extra > 0 { 4 } else { 3 };
-        let height_step = if tile.key.b_is_mn_major() { tile.rows.min(64) } else { FRAGMENT_ROWS };
-        Ok((
-            Block { threads, shared: layout(bytes).padded_to(limit), epilogue_stages: tile.epilogue_stages },
-            Pipeline { stages, stage, bytes, queued_k_tiles, height_step, blocks_per_sm: 1 },
-        ))
+        let needs = tma::Needs {
+            stage: self.stage(tile),
+            stage_counts: self.stage_counts(tile.stages),
+            stage_barriers: self.stage_barriers(),
+            has_extra_warpgroup: self.registers(tile.key).extra > 0,
+            consumer_bytes: 0,
+        };
+        tma::fit(tile, &needs)
     }
 
     fn cluster(&self, asked: Option<u32>, blocks: usize) -> u32 {
@@ -224,7 +214,8 @@ impl codegen::Mainloop for Mainloop {
         let Registers { consumer, producer, extra } = self.registers(key);
         let own = json!({
             "registers": { "consumer": consumer, "producer": producer, "extra": extra },
-            "work_queue": shared_memory::WORK_QUEUE,
+            "work_queue": tma::WORK_QUEUE,
+            "releasing_warps": 4,
             "atom": descriptors::atom(plan),
             "transposes": format!("{}, {}", u8::from(key.a_is_mn_major()), u8::from(key.b_is_mn_major())),
             "gathers": key.gathers.is_some(),

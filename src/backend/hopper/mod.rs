@@ -1,8 +1,6 @@
 //! The back end for sm_90a: persistent, warp-specialised kernels that load by TMA and multiply with wgmma.
 
-mod descriptors;
 mod mainloop;
-mod shared_memory;
 mod wgmma;
 
 use std::sync::{Arc, LazyLock};
@@ -14,14 +12,15 @@ use crate::Arch;
 use crate::call::Side;
 use crate::codegen::epilogue::{EpiloguePlan, EpilogueStages};
 use crate::codegen::layout::Layout;
+use crate::codegen::tma::{self, descriptors};
 use crate::codegen::{
     self, Backend, Block, KernelKey, LaunchAttributes, Plan, Shape, Templates, TensorCores, abi, embed,
 };
 use crate::common::schedule::{BackendName, ScheduleOptions};
 
 static TEMPLATES: LazyLock<Templates> = LazyLock::new(|| {
-    Templates::with(&embed! {
-        "": kernel ptx arithmetic encode_pair store_transposed epilogue_pipeline stored pipeline loader roles;
+    tma::templates(&embed! {
+        "": kernel consumer;
         "mainloop/": interface mainloop_base register_mainloop wgmma_cases wgmma_16bit fp8;
         "mainloop/": mainloop_16bit mainloop_gathering mainloop_dequantizing mainloop_mixed_input;
         "mainloop/": mainloop_scaled_fp8 mainloop_blockwise_fp8;
@@ -53,9 +52,8 @@ impl Backend for Hopper {
         Arc::new(Mainloop::of(key))
     }
 
-    /// One warpgroup, and its epilogue I/O warp.
     fn stored_block(&self, epilogue: &EpiloguePlan, stages: EpilogueStages, rows: u32) -> Block {
-        Block { threads: 128 + 32, shared: shared_memory::stored(epilogue, stages, rows), epilogue_stages: stages }
+        tma::stored_block(epilogue, stages, rows)
     }
 
     fn stored_holes(&self, plan: &Plan) -> Value {

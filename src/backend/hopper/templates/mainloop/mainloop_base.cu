@@ -12,6 +12,11 @@ struct Descriptor {
 using DescriptorA = Descriptor<A_MN_MAJOR>;
 using DescriptorB = Descriptor<B_MN_MAJOR>;
 
+// A consumer warp has finished with a stage. It tells every block of the cluster, as they all write to it.
+DEVICE void release(const Problem& p, u32 stage) {
+  if (lane_id() < p.cluster) mbarrier_arrive_at(lane_id(), SHARED.barriers.empty[stage % STAGES]);
+}
+
 // One consumer warp's view of a tile, and the defaults of the interface.
 struct MainloopBase {
   struct ScaleProducer {

@@ -50,17 +50,13 @@ DEVICE Tile trimmed(const Problem& p, const Tile& tile) {
 
 DEVICE Barrier& full_barrier(u32 stage) { return SHARED.barriers.full[stage % STAGES]; }
 DEVICE void wait_full(u32 stage) { mbarrier_wait(full_barrier(stage), stage / STAGES); }
-// A consumer warp has finished with a stage. It tells every block of the cluster, as they all write to it.
-DEVICE void release(const Problem& p, u32 stage) {
-  if (lane_id() < p.cluster) mbarrier_arrive_at(lane_id(), SHARED.barriers.empty[stage % STAGES]);
-}
 
 // In ping-pong these named barriers order the consumers, so that one multiplies while the other runs its epilogue.
 DEVICE void order_wait(u32 consumer) {
-  if (WORK_STRIDE > 1) asm volatile("bar.sync %0, 256;" ::"r"(1 + consumer) : "memory");
+  if (WORK_STRIDE > 1) named_barrier_sync(1 + consumer, 256);
 }
 DEVICE void order_arrive(u32 consumer) {
-  if (WORK_STRIDE > 1) asm volatile("bar.arrive %0, 256;" ::"r"(1 + consumer) : "memory");
+  if (WORK_STRIDE > 1) named_barrier_arrive(1 + consumer, 256);
 }
 
 // Sends the cluster's work tile number `number` to each of its blocks, a block a lane. `st.async` needs two or more.

@@ -54,30 +54,7 @@ DEVICE void produce(const Operands& operands, const Problem& p, u32 rank) {
   for (; retired < stage; ++retired) mbarrier_wait(SHARED.barriers.empty[retired % STAGES], retired / STAGES);
 }
 
-DEVICE void consume(const Arguments& arguments, const Operands& operands, const Problem& p, u32 rank, u32 consumer, u32 warp) {
-  EpiloguePipeline pipeline{SHARED.epilogue_barriers[consumer], SHARED.epilogue_stages[consumer]};
-  if (consumer == 1) order_arrive(0);
-  if (!WGRAD && consumer == 1) Epilogue::clear_tail(arguments, p, blockIdx.x * 128 + threadIdx.x % 128, gridDim.x * 128);
-  for (u32 number = consumer % WORK_STRIDE;; number += WORK_STRIDE) {
-    const WorkTile work = fetch_work(number);
-    if (!work.tile.rows) return;
-    const Tile tile = work.wg_tile(rank, consumer % WG_TILES);
-    const TileTimer timer(arguments, tile, work.k(p));
-    const Mainloop mainloop(operands, p, work, tile, consumer, warp);
-#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9
-    Mainloop::Accumulators acc = {};  // these versions of ptxas serialise every wgmma whose accumulators start undefined
-#else
-    Mainloop::Accumulators acc;
-#endif
-    order_wait(consumer);
-    timer.mark(arguments, BEGAN);
-    mainloop.mma(acc);
-    timer.mark(arguments, MULTIPLIED);
-    run_epilogue(arguments, p, trimmed(p, tile), pipeline, warp, mainloop.fragments(acc));
-    mainloop.finish();
-    timer.mark(arguments, FINISHED);
-  }
-}
+{{> consumer}}
 
 DEVICE void epilogue_io(const Arguments& arguments, const Problem& p, u32 rank, u32 consumer) {
   EpiloguePipeline pipeline{SHARED.epilogue_barriers[consumer], SHARED.epilogue_stages[consumer]};
@@ -96,7 +73,7 @@ void {{entry}}(const __grid_constant__ Arguments arguments, const __grid_constan
   const u32 thread = threadIdx.x, warp = uniform(thread / 32), rank = blockIdx.x & (p.cluster - 1);
   if (thread < STAGES) {
     mbarrier_init(SHARED.barriers.full[thread], Policy::FULL_ARRIVALS);
-    mbarrier_init(SHARED.barriers.empty[thread], 4 * WG_TILES * p.cluster);
+    mbarrier_init(SHARED.barriers.empty[thread], RELEASING_WARPS * WG_TILES * p.cluster);
   }
   SHARED.barriers.init_extra(thread);
   if (thread < WORK_QUEUE) mbarrier_init(SHARED.barriers.work_ready[thread], 1);
@@ -119,6 +96,7 @@ void {{entry}}(const __grid_constant__ Arguments arguments, const __grid_constan
   griddep_wait();
 {{/if}}
   TileTimer::start(arguments);
+  prepare_consumers(warp);
   const bool schedules = warp == 9 && rank == 0;
   if (!schedules) cluster_wait();  // the scheduler counts its tiles first
   if (warp < 8) {

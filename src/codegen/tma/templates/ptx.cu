@@ -1,4 +1,4 @@
-// ---- Hopper: mbarriers and TMA ----
+// ---- Barriers and TMA ----
 
 struct alignas(64) TensorMap { u64 opaque[16]; };
 
@@ -8,6 +8,9 @@ DEVICE bool elect_one() {
   asm volatile("{ .reg .pred p; elect.sync _|p, ~0; selp.u32 %0, 1, 0, p; }" : "=r"(is_elected));
   return is_elected;
 }
+
+DEVICE void named_barrier_sync(u32 id, u32 threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+DEVICE void named_barrier_arrive(u32 id, u32 threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
 using Barrier = u64;
 DEVICE void mbarrier_init(Barrier& barrier, u32 arrivals) {
