@@ -7,7 +7,7 @@ mod tile_order;
 pub use tile_order::{TileOrder, planned_lines};
 
 use crate::call::Checked;
-use crate::codegen::{Backend, KernelKey, Plan};
+use crate::codegen::{Backend, Cards, KernelKey, Plan};
 use crate::common::environment::Environment;
 use crate::common::error::refuse;
 use crate::common::schedule::BackendName;
@@ -20,16 +20,23 @@ fn named(name: BackendName) -> &'static dyn Backend {
     }
 }
 
-/// The back end that is asked for. Otherwise it is the one made for this card, or else the portable one.
+/// The back end that is asked for. Otherwise it is the one made for and tested on this card, or else the portable one.
 pub fn select(arch: Arch, asked: Option<BackendName>) -> Result<&'static dyn Backend> {
-    let made_for_card = || BackendName::ALL.iter().copied().find(|&name| named(name).required_arch() == Some(arch));
-    let name = asked.or_else(made_for_card).unwrap_or(BackendName::Portable);
-    match named(name).required_arch() {
-        Some(required) if required != arch => {
-            refuse!(Plan, "the back end `{name}` needs {required}, and this is {arch}")
+    let is_default = |&name: &_| matches!(named(name).cards(), Cards::Tested(cards) if cards.contains(&arch));
+    let name = asked.or_else(|| BackendName::ALL.iter().copied().find(is_default)).unwrap_or(BackendName::Portable);
+    match named(name).cards() {
+        Cards::Tested(cards) | Cards::Untested(cards) if !cards.contains(&arch) => {
+            let cards: Vec<_> = cards.iter().map(Arch::to_string).collect();
+            refuse!(Plan, "the back end `{name}` needs {}, and this is {arch}", cards.join(" or "))
         }
         _ => Ok(named(name)),
     }
+}
+
+/// The back end that was made for this card, if it has never run on one.
+pub fn untested(arch: Arch) -> Option<BackendName> {
+    let is_untested = |&name: &_| matches!(named(name).cards(), Cards::Untested(cards) if cards.contains(&arch));
+    BackendName::ALL.iter().copied().find(is_untested)
 }
 
 impl KernelKey {

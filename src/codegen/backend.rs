@@ -20,8 +20,7 @@ pub trait Backend: Debug + Sync {
     /// Its word in a schedule.
     fn name(&self) -> BackendName;
 
-    /// The one architecture that it runs on, or `None` if it runs on all.
-    fn required_arch(&self) -> Option<Arch>;
+    fn cards(&self) -> Cards;
 
     /// The shared templates and its own. It supplies `kernel`, and every partial that the shared ones leave open.
     fn templates(&self) -> &Templates;
@@ -53,6 +52,16 @@ pub trait Backend: Debug + Sync {
     fn launch_attributes(&self, plan: &Plan) -> LaunchAttributes;
 
     fn tensor_cores(&self, plan: &Plan) -> TensorCores;
+}
+
+/// The cards that a back end runs on.
+#[derive(Clone, Copy, Debug)]
+pub enum Cards {
+    All,
+    /// Only these, where it is the default.
+    Tested(&'static [Arch]),
+    /// Only these. It has never run on one, so it must be asked for.
+    Untested(&'static [Arch]),
 }
 
 impl PartialEq for dyn Backend {

@@ -20,7 +20,7 @@ mod templates;
 pub mod tiling;
 pub mod tma;
 
-pub use backend::{Backend, LaunchAttributes, Mainloop, TensorCores, TmaMap};
+pub use backend::{Backend, Cards, LaunchAttributes, Mainloop, TensorCores, TmaMap};
 pub use key::{Form, KernelKey};
 pub use plan::{Block, Gemm, Pipeline, Plan, Stage};
 pub use scheduler::{Shape, Tile, TileScheduler};

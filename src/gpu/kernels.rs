@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use crate::common::once::Once;
 use crate::driver::{Device, Function};
-use crate::jit::{self, Key};
+use crate::jit::{self, Key, WarnOnce};
 use crate::lower::Kernel;
-use crate::{Error, Reduce, Result};
+use crate::{Error, Reduce, Result, backend};
 
 /// A kernel that a [`Launch`](super::Launch) or an [`Executable`](super::Executable) enqueues.
 #[derive(Clone, Debug)]
@@ -37,6 +37,7 @@ pub struct Kernels {
 impl Kernels {
     pub fn get(&self, device: &Device, kernel: &'static Kernel) -> Result<Arc<Loaded>> {
         self.by_id.get_or_try_init(&kernel.id(), || {
+            warn_if_slow(kernel)?;
             let jit::Compiled { key, cubin, .. } = jit::compile(&kernel.cuda, device.arch)?;
             let load = || device.enter()?.load(&cubin, &kernel.name, kernel.threads, kernel.shared_bytes);
             let reduce = kernel.plan.as_ref().and_then(|plan| plan.reduce());
@@ -71,4 +72,18 @@ impl Kernels {
             outcomes.into_iter().flatten().filter_map(|(id, outcome)| outcome.err().filter(|error| matters(id, error)));
         errors.next().map_or(Ok(()), Err)
     }
+}
+
+/// Warns once if a GEMM has the portable back end only because its card's own is untested.
+fn warn_if_slow(kernel: &Kernel) -> Result<()> {
+    static SLOW: WarnOnce = WarnOnce::new();
+    let by_default = kernel.plan.as_ref().filter(|plan| plan.gemm.is_some() && plan.key.lines.backend.is_none());
+    let Some((arch, name)) = by_default.and_then(|plan| Some((plan.arch(), backend::untested(plan.arch())?))) else {
+        return Ok(());
+    };
+    SLOW.warn(&format!(
+        "GEMMs on this {arch} card use the portable back end, which is slow here. The back end `{name}` was written for \
+         it, but has never run on one. To check it, run `GROUPTILE_BACKEND={name} grouptile doctor --self-test`, and if \
+         that passes, keep the variable set. GROUPTILE_BACKEND=portable silences this warning."
+    ))
 }

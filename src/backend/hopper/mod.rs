@@ -14,7 +14,7 @@ use crate::codegen::epilogue::{EpiloguePlan, EpilogueStages};
 use crate::codegen::layout::Layout;
 use crate::codegen::tma::{self, descriptors};
 use crate::codegen::{
-    self, Backend, Block, KernelKey, LaunchAttributes, Plan, Shape, Templates, TensorCores, abi, embed,
+    self, Backend, Block, Cards, KernelKey, LaunchAttributes, Plan, Shape, Templates, TensorCores, abi, embed,
 };
 use crate::common::schedule::{BackendName, ScheduleOptions};
 
@@ -35,8 +35,8 @@ impl Backend for Hopper {
         BackendName::Hopper
     }
 
-    fn required_arch(&self) -> Option<Arch> {
-        Some(Arch::Sm90)
+    fn cards(&self) -> Cards {
+        Cards::Tested(&[Arch::Sm90])
     }
 
     fn templates(&self) -> &Templates {

@@ -8,13 +8,12 @@ use std::sync::{Arc, LazyLock};
 use serde_json::{Value, json};
 
 use self::mainloop::Mainloop;
-use crate::Arch;
 use crate::call::Side;
 use crate::codegen::abi::{self, record};
 use crate::codegen::epilogue::{EpiloguePlan, EpilogueStages};
 use crate::codegen::layout::{Address, Dimension, Layout};
 use crate::codegen::{
-    self, Backend, Block, KernelKey, LaunchAttributes, Plan, Shape, Templates, TensorCores, WG_COLS, embed,
+    self, Backend, Block, Cards, KernelKey, LaunchAttributes, Plan, Shape, Templates, TensorCores, WG_COLS, embed,
 };
 use crate::common::schedule::{BackendName, ScheduleOptions};
 
@@ -33,8 +32,8 @@ impl Backend for Portable {
         BackendName::Portable
     }
 
-    fn required_arch(&self) -> Option<Arch> {
-        None
+    fn cards(&self) -> Cards {
+        Cards::All
     }
 
     fn templates(&self) -> &Templates {
