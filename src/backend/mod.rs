@@ -1,5 +1,6 @@
 //! The back ends, and the choice between them. Each lies in a folder with its templates, and none imports another.
 
+mod blackwell;
 mod hopper;
 mod portable;
 mod tile_order;
@@ -15,6 +16,7 @@ use crate::{Arch, Call, Result, program};
 
 fn named(name: BackendName) -> &'static dyn Backend {
     match name {
+        BackendName::Blackwell => &blackwell::Blackwell,
         BackendName::Hopper => &hopper::Hopper,
         BackendName::Portable => &portable::Portable,
     }
@@ -74,16 +76,19 @@ mod tests {
     /// The command line cannot emit these, so no test in `tests/` compiles them without a GPU.
     #[test]
     fn traced_kernels_and_the_rarer_helpers_compile() {
-        let traced = BackendName::ALL.iter().map(|name| {
+        let traced = BackendName::ALL.iter().map(|&name| {
             let mut call = scheduled(linear([2, 8, 8, 8]), &format!("backend {name}; tile 32 x 128"));
             call.options.trace = true;
-            (Plan::new(&call).unwrap().emit(), "grouptile_swiglu".to_owned())
+            if let Cards::Tested(cards) | Cards::Untested(cards) = named(name).cards() {
+                call.options.arch = cards[0];
+            }
+            (Plan::new(&call).unwrap().emit(), call.options.arch, "grouptile_swiglu".to_owned())
         });
-        let helpers =
-            [Helper::Compare, Helper::Dequantize(Format::Nvfp4)].map(|helper| (helper.emit(), helper.entry()));
+        let helpers = [Helper::Compare, Helper::Dequantize(Format::Nvfp4)]
+            .map(|helper| (helper.emit(), Arch::Sm90, helper.entry()));
         let dir = tempfile::tempdir().unwrap();
-        for (cuda, entry) in traced.chain(helpers) {
-            assert_eq!(Cache::at(dir.path()).compile(&cuda, Arch::Sm90).unwrap().name(), entry);
+        for (cuda, arch, entry) in traced.chain(helpers) {
+            assert_eq!(Cache::at(dir.path()).compile(&cuda, arch).unwrap().name(), entry);
         }
     }
 

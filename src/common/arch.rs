@@ -77,8 +77,9 @@ impl Arch {
 
 impl fmt::Display for Arch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // Hopper's wgmma needs the target with the `a`.
-        f.pad(&format!("sm_{}{}", self.number(), if *self == Self::Sm90 { "a" } else { "" }))
+        // wgmma and tcgen05 need the target with the `a`.
+        let suffix = if matches!(self, Self::Sm90 | Self::Sm100 | Self::Sm103) { "a" } else { "" };
+        f.pad(&format!("sm_{}{suffix}", self.number()))
     }
 }
 
@@ -88,7 +89,7 @@ impl FromStr for Arch {
     fn from_str(word: &str) -> Result<Self> {
         let digits: String = word.chars().filter(char::is_ascii_digit).collect();
         match digits.parse().map(Self::numbered) {
-            Ok(Some(arch)) if word == arch.to_string() || word == "sm_90" => Ok(arch),
+            Ok(Some(arch)) if word == arch.to_string() || word == format!("sm_{}", arch.number()) => Ok(arch),
             Ok(Some(arch)) => refuse!(Argument, "unknown architecture `{word}`; did you mean `{arch}`?"),
             _ => refuse!(Argument, "unknown architecture `{word}`; write `sm_80` or a newer one, such as `sm_90a`"),
         }
@@ -101,12 +102,15 @@ mod tests {
 
     #[test]
     fn names_and_compute_capabilities_agree() {
-        for (word, major, minor) in [("sm_80", 8, 0), ("sm_90a", 9, 0), ("sm_107", 10, 7), ("sm_130", 13, 0)] {
+        for (word, major, minor) in
+            [("sm_80", 8, 0), ("sm_90a", 9, 0), ("sm_103a", 10, 3), ("sm_107", 10, 7), ("sm_130", 13, 0)]
+        {
             let arch = Arch::of(major, minor).unwrap();
             assert_eq!((word.parse::<Arch>().unwrap(), arch.to_string()), (arch, word.to_owned()));
         }
         assert_eq!((Arch::of(7, 5), Arch::of(12, 1)), (None, Some(Arch::Sm121)));
-        for (word, advice) in [("sm100a", "mean `sm_100`"), ("9.0", "mean `sm_90a`"), ("sm_75", "`sm_80` or a newer")] {
+        for (word, advice) in [("sm100a", "mean `sm_100a`"), ("9.0", "mean `sm_90a`"), ("sm_75", "`sm_80` or a newer")]
+        {
             assert!(word.parse::<Arch>().unwrap_err().to_string().contains(advice), "{word}");
         }
     }

@@ -35,6 +35,7 @@ word_enum! {
 
 word_enum! {
     pub enum BackendName ("back end") {
+        Blackwell = "blackwell",
         Hopper = "hopper",
         Portable = "portable",
     }
