@@ -47,6 +47,25 @@ fn a_card_outside_our_table_gets_the_portable_back_end() {
     assert!(printed(&[], "emit swiglu --arch sm_130", 0).contains("for sm_130."));
 }
 
+#[test]
+fn blackwell_keeps_the_portable_back_end_and_is_told_once() {
+    for (capability, arch) in [((10, 0), "sm_100a"), ((10, 3), "sm_103a")] {
+        let card = driver(capability, 227);
+        let cuda = printed(&[&card], "emit relu", 0);
+        assert!(cuda.contains(&format!("for {arch}.")) && !cuda.contains("tcgen05") && !cuda.contains("warning"));
+        assert!(printed(&[&card], "emit relu --schedule backend\tblackwell", 0).contains("tcgen05.mma"));
+    }
+    // This epilogue has two GEMM kernels, which the stand-in then fails to load.
+    let (card, line) = (driver((10, 0), 227), "run examples/polynorm.gt --groups 1 --rows 1 --n 8 --k 8");
+    let report = printed(&[&card], line, 1);
+    assert_eq!(report.matches("`GROUPTILE_BACKEND=blackwell grouptile doctor --self-test`").count(), 1, "{report}");
+    let report = printed(&[&card], &format!("{line} --schedule backend\tportable"), 1);
+    assert!(report.contains("could not load a kernel") && !report.contains("warning"), "{report}");
+
+    let refusal = printed(&[&driver((9, 0), 227)], "emit relu --schedule backend\tblackwell", 1);
+    assert!(refusal.contains("the back end `blackwell` needs sm_100a or sm_103a, and this is sm_90a"), "{refusal}");
+}
+
 /// NVRTC 13.0 knows sm_88, and our table does not.
 #[test]
 fn such_a_card_is_compiled_for_if_nvrtc_knows_it() {

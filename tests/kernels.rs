@@ -11,11 +11,29 @@ use rayon::prelude::*;
 use support::printed;
 
 const HOPPER: &str = "sm_90a";
+const BLACKWELL: &str = "sm_100a";
+
+/// Here a target with an `a` stands for the card's own back end, and one without for the portable one.
+fn backend_line(arch: &str) -> &'static str {
+    match arch {
+        HOPPER => "backend hopper",
+        BLACKWELL | "sm_103a" => "backend blackwell",
+        _ => "backend portable",
+    }
+}
 
 /// Pinned to one architecture and back end, whatever card or environment the test meets.
 fn emit(file: &str, kernel: &str, arch: &str, lines: &str) -> String {
-    let backend = if arch == HOPPER { "hopper" } else { "portable" };
-    printed(&["emit", file, "--kernel", kernel, "--arch", arch, "--schedule", &format!("backend {backend}; {lines}")])
+    printed(&[
+        "emit",
+        file,
+        "--kernel",
+        kernel,
+        "--arch",
+        arch,
+        "--schedule",
+        &format!("{}; {lines}", backend_line(arch)),
+    ])
 }
 
 /// The epilogue alone, with reductions onto rows and onto groups.
@@ -24,7 +42,7 @@ fn apply(arch: &str) -> String {
     let (stored, offs) = (Tensor::new((), DType::Bf16, &[8, 8]), Tensor::new((), DType::I32, &[2]));
     let mut call = Call::apply(&statistics, stored, Some(offs));
     call.options.arch = arch.parse().unwrap();
-    call.options.schedule = (arch == HOPPER).then(|| statistics.parse_schedule("backend hopper").unwrap().into());
+    call.options.schedule = Some(statistics.parse_schedule(backend_line(arch)).unwrap().into());
     Plan::new(&call).unwrap().emit()
 }
 
@@ -96,10 +114,9 @@ fn kernels(arch: &str) -> Vec<(String, String)> {
 
 /// Those of the kernels in low precision that are `chosen`. Each of the others is still planned.
 fn quantized_kernels(arch: &str, chosen: impl Fn(&str) -> bool) -> Vec<(String, String)> {
-    let backend = format!("backend {}", if arch == HOPPER { "hopper" } else { "portable" });
     let planned = support::quantized::calls().into_iter().map(|(name, mut call)| {
         call.options.arch = arch.parse().unwrap();
-        call.options.schedule = Some(Epilogue::linear().parse_schedule(&backend).unwrap().into());
+        call.options.schedule = Some(Epilogue::linear().parse_schedule(backend_line(arch)).unwrap().into());
         (Plan::new(&call).unwrap_or_else(|error| panic!("{arch} {name}: {error}")), name)
     });
     planned.filter(|(_, name)| chosen(name)).map(|(plan, name)| (format!("{arch}_{name}"), plan.emit())).collect()
@@ -111,8 +128,15 @@ fn quantized_snapshots(arch: &str) -> Vec<(String, String)> {
     quantized_kernels(arch, |name| names[..if arch == HOPPER { 4 } else { 2 }].contains(&name))
 }
 
+/// Blackwell shares most of its text with Hopper, so these have only each layout of the operands, and each mainloop.
+fn blackwell_snapshots() -> Vec<(String, String)> {
+    let is_chosen = |(name, _): &(String, _)| ["fc1", "slots", "dw1"].iter().any(|end| name.ends_with(end));
+    kernels(BLACKWELL).into_iter().filter(is_chosen).chain(quantized_snapshots(BLACKWELL)).collect()
+}
+
 fn snapshots() -> Vec<(String, String)> {
-    [HOPPER, "sm_80"].into_iter().flat_map(|arch| [kernels(arch), quantized_snapshots(arch)].concat()).collect()
+    let others = [HOPPER, "sm_80"].into_iter().flat_map(|arch| [kernels(arch), quantized_snapshots(arch)].concat());
+    others.chain(blackwell_snapshots()).collect()
 }
 
 #[test]
@@ -145,12 +169,11 @@ fn a_low_rank_product_is_fast_in_every_mainloop() {
         call.try_map(|name, tensor| Ok(tensor.with_data(shapes.insert(name.to_owned(), tensor.shape.clone()))))
             .unwrap();
         let factor = |shape: &[usize]| Tensor::new((), DType::Bf16, shape);
-        for (arch, rank) in [(HOPPER, 16), (HOPPER, 64), (HOPPER, 256), ("sm_80", 16)] {
-            let backend = if arch == HOPPER { "backend hopper" } else { "backend portable" };
+        for (arch, rank) in [(HOPPER, 16), (HOPPER, 64), (HOPPER, 256), (BLACKWELL, 64), ("sm_80", 16)] {
             let (rows, cols) = (factor(&[shapes["x"][0], rank]), factor(&[shapes["w"][0], shapes["w"][1], rank]));
             let mut call = call.clone().plus_low_rank(rows, cols);
             call.options.arch = arch.parse().unwrap();
-            call.options.schedule = Some(Epilogue::linear().parse_schedule(backend).unwrap().into());
+            call.options.schedule = Some(Epilogue::linear().parse_schedule(backend_line(arch)).unwrap().into());
             kernels.push((format!("{arch} {name}, rank {rank}"), Plan::new(&call).unwrap().emit()));
         }
     }
@@ -200,6 +223,38 @@ fn every_built_in_is_fast() {
 #[test]
 fn every_precision_is_fast_on_hopper() {
     assert_fast(&quantized_kernels(HOPPER, |_| true));
+}
+
+#[test]
+fn the_other_kernels_do_not_spill_on_blackwell() {
+    let is_chosen = |name: &str| name.ends_with("swiglu_dact") || name.starts_with("nvfp4");
+    let wide = ("two warpgroup tiles".to_owned(), emit("swiglu", "fc1", BLACKWELL, "tile 192 x 256"));
+    assert_fast(&[kernels("sm_103a"), quantized_kernels(BLACKWELL, is_chosen), vec![wide]].concat());
+}
+
+#[test]
+fn blackwell_multiplies_into_tensor_memory() {
+    for (name, cuda) in blackwell_snapshots() {
+        let sass = sass(&name, &cuda);
+        for instruction in ["UTCHMMA", "UTCBAR", "LDTM", "UTMASTG"] {
+            assert!(sass.contains(instruction), "{name} has no {instruction}");
+        }
+        assert!(!sass.contains(" HMMA"), "{name}");
+        assert_eq!(sass.contains("UTMALDG"), !name.contains("fp8_block"), "{name}: TMA loads what is not quantised");
+        assert_waits_first(&name, &sass);
+    }
+}
+
+/// If its warpgroups asked for more, a kernel would hang. The emulator of Blackwell leaves those instructions out.
+#[test]
+fn setmaxnreg_only_shares_out_the_registers_of_the_launch() {
+    let dequantizing_wgrad = quantized_kernels(BLACKWELL, |name| name == "mxfp8_swiglu_dw1");
+    for (name, cuda) in [blackwell_snapshots(), dequantizing_wgrad].concat() {
+        let number_after = |text: &str| text.split(|c: char| !c.is_ascii_digit()).next()?.parse::<u32>().ok();
+        let numbers = |start| cuda.split(start).skip(1).filter_map(number_after).sum::<u32>();
+        let launched = compile(&name, &cuda).resources.registers * numbers("__launch_bounds__(") / 128;
+        assert_eq!(2 * numbers("setmaxnreg_inc<") + numbers("setmaxnreg_dec<"), launched, "{name}");
+    }
 }
 
 #[test]

@@ -24,6 +24,9 @@ int cuMemsetD8Async(void* block, unsigned char byte, size_t bytes, void* stream)
 int cuStreamCreate(void** stream, unsigned flags) { return *stream = stream, 0; }
 int cuStreamSynchronize(void* stream) { return 0; }
 int cuStreamDestroy_v2(void* stream) { return 0; }
+int cuMemFree_v2(void* block) { return free(block), 0; }
+int cuMemcpyHtoD_v2(void* to, const void* from, size_t bytes) { return memcpy(to, from, bytes), 0; }
+int cuModuleLoadData(void** module, const void* image) { return 209; }  // CUDA_ERROR_NO_BINARY_FOR_GPU
 
 int cuDeviceGetAttribute(int* value, int attribute, int device) {
     switch (attribute) {
