@@ -86,3 +86,37 @@ fn a_card_that_cannot_be_used_is_told_why() {
     assert!(printed(&[&driver((7, 5), 64)], "doctor", 0).contains("is sm_75; grouptile needs sm_80 or newer"));
     assert!(printed(&[&driver((13, 0), 64)], "doctor", 0).contains("65536 bytes of shared memory, not 101376"));
 }
+
+/// The stand-in for NVRTC keeps this quick. tests/python/test_self_test.py has the same troubles in real kernels.
+#[test]
+fn the_self_test_reports_a_crash_a_hang_and_an_error_and_goes_on() {
+    let card = library("libcuda.so.1", (9, 0), 227, &["-DCRASHES=\"swiglu\"", "-DHANGS=\"geglu\""]);
+    let nvrtc = card.path().join("nvrtc.so");
+    let mut cc = Command::new("cc");
+    cc.args(["-shared", "-fPIC", "-DTOGETHER=1", "-DLOG=\"\""]).arg(Path::new(ROOT).join("tests/support/nvrtc.c"));
+    finish(cc.arg("-o").arg(&nvrtc), 0);
+
+    let mut command = grouptile(&["doctor", "--self-test", "--only", "dw,fc1_f16,fc1", "--time-limit", "8"]);
+    command.env("LD_LIBRARY_PATH", card.path()).env("GROUPTILE_NVRTC", nvrtc).env("GROUPTILE_BACKEND", "portable");
+    let (report, error) = finish(command.env("GROUPTILE_CACHE_DIR", card.path()), 1);
+    let (head, tail) = report.split_once(" s\n").unwrap();
+    let machine =
+        "GPU        Stand-in, sm_90a, 7 SMs\ndriver     for CUDA 13.0\nNVRTC      12.99\nback end   portable\n";
+    assert!(head.contains(&format!("{machine}\nok      compile           3 kernels in ")), "{report}");
+    assert_eq!(
+        tail,
+        "FAILED  fc1               the process ended without an answer (exit status: 9)\n\
+         FAILED  fc1_f16           it hangs: no answer within 8 s\n\
+         FAILED  dw                CUDA could not load a kernel: CUDA driver is a stub library (CUDA_ERROR_STUB_LIBRARY)\n"
+    );
+    assert_eq!(error, "error: 3 of 4 cases failed: `fc1`, `fc1_f16`, `dw`\n");
+}
+
+#[test]
+fn a_self_test_that_cannot_start_says_why() {
+    let why = printed(&[&driver((7, 5), 64)], "doctor --self-test", 1);
+    assert!(why.starts_with("error: the self-test cannot start: it needs a GPU: GPU 0 (Stand-in) is sm_75"), "{why}");
+    assert!(printed(&[&driver((99, 9), 99)], "doctor --self-test", 1).contains("cannot compile for sm_999"));
+    assert!(printed(&[], "doctor --self-test --only mo", 1).contains("no case `mo`; did you mean `moe`?"));
+    assert!(printed(&[], "doctor --only moe", 2).contains("--self-test"));
+}

@@ -59,7 +59,7 @@ pub enum Command {
         action: Option<CacheAction>,
     },
     /// Say what was found on this machine, and what is missing
-    Doctor,
+    Doctor(SelfTest),
 }
 
 #[derive(Args)]
@@ -201,6 +201,23 @@ pub struct Tune {
     /// Print the winner, but do not remember it
     #[arg(long)]
     pub dry_run: bool,
+}
+
+#[derive(Args)]
+pub struct SelfTest {
+    /// Check every kind of kernel on this GPU against the CPU, time a few, and print a report
+    #[arg(long)]
+    pub self_test: bool,
+    /// With --self-test, run only these cases
+    #[arg(long, value_name = "CASE", value_delimiter = ',', requires = "self_test")]
+    pub only: Vec<String>,
+    /// With --self-test, how long a case may take before it counts as a hang
+    #[arg(long, value_name = "SECONDS", default_value_t = 60, requires = "self_test")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    pub time_limit: u32,
+    /// Be the child process that runs these cases
+    #[arg(long, hide = true, value_delimiter = ',', requires = "self_test")]
+    pub worker: Vec<String>,
 }
 
 #[derive(Args, Clone, Copy)]

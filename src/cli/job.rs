@@ -86,8 +86,12 @@ pub struct Job<'a> {
 
 impl<'a> Job<'a> {
     pub fn new(shared: &'a Shared) -> Result<Self> {
-        let activation = pick(&shared.source)?;
-        let options = options(shared, &activation)?;
+        Self::of(shared, &pick(&shared.source)?)
+    }
+
+    /// The same for an epilogue that comes from no file.
+    pub fn of(shared: &'a Shared, activation: &Epilogue) -> Result<Self> {
+        let options = options(shared, activation)?;
         let epilogue = activation.for_kernel(shared.kernel)?;
         let is_settled = |name: &String| shared.without.contains(name) || shared.set.iter().any(|(set, _)| set == name);
         let gradients = activation.inputs().iter().zip(epilogue.outputs()).filter(|_| shared.kernel == Kernel::Dact);

@@ -58,8 +58,8 @@ pub struct Device {
     pub name: String,
     pub sms: u32,
     pub arch: Arch,
-    /// Whether its driver can capture a programmatic dependent launch in a graph, as those from 12.3 on can.
-    pub captures_pdl: bool,
+    /// The major and minor version of CUDA that its driver is for.
+    pub driver_version: (u32, u32),
 }
 
 impl Device {
@@ -92,7 +92,12 @@ impl Device {
         let (sms, mut version) = (attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u32, 0);
         // SAFETY: the pointer is to a live integer.
         unsafe { sys::cuDriverGetVersion(&mut version) }.result().map_err(&opening)?;
-        Ok(Self { context, name, sms, arch, captures_pdl: version >= 12030 })
+        Ok(Self { context, name, sms, arch, driver_version: (version as u32 / 1000, version as u32 % 1000 / 10) })
+    }
+
+    /// Whether its driver can capture a programmatic dependent launch in a graph.
+    pub fn captures_pdl(&self) -> bool {
+        self.driver_version >= (12, 3)
     }
 
     /// Makes the device's context current until the guard is dropped.
@@ -337,6 +342,13 @@ impl Buffer {
         let _current = self.device.enter()?;
         // SAFETY: the buffer is ours, and large enough.
         unsafe { result::memcpy_htod_sync(self.address.0, bytes) }.map_err(failed("copy to the GPU"))
+    }
+
+    /// Sets each of its bytes, in order with the default stream.
+    pub(crate) fn fill(&mut self, byte: u8) -> Result<()> {
+        let _current = self.device.enter()?;
+        // SAFETY: the buffer is ours, and has so many bytes.
+        unsafe { result::memset_d8_async(self.address.0, byte, self.bytes, null_mut()) }.map_err(failed("fill memory"))
     }
 
     /// Copies it to the host, once the default stream has finished with it.

@@ -56,7 +56,7 @@ impl Gpu {
         let current = self.device.enter()?;
         // SAFETY: the caller vouches for the stream.
         let id = unsafe { current.identify(stream) }?;
-        let allows_pdl = self.arch().number() >= 90 && (id.is_some() || self.device.captures_pdl);
+        let allows_pdl = self.arch().number() >= 90 && (id.is_some() || self.device.captures_pdl());
         Ok(Queue { gpu: self, stream, counter: self.scratch.counter(&current, id)?, allows_pdl })
     }
 

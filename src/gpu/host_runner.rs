@@ -1,15 +1,16 @@
-//! Runs a call whose tensors are on the host, with memory of our own.
+//! Runs a call or a program whose tensors are on the host, with memory of our own.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Buffer, DevicePtr, Gpu, Launch, Stream, Timeline};
+use super::{Allocator, Buffer, DevicePtr, Gpu, Launch, Stream, Timeline};
 use crate::call::{Checked, group_ends};
 use crate::common::environment::Environment;
 use crate::common::error::refuse;
 use crate::lower::Kernel;
-use crate::{Call, Result, Tensor, Tile, TileOrder};
+use crate::program::{Bindings, Program};
+use crate::{Call, Error, Result, Tensor, Tile, TileOrder};
 
 /// A call with all of its memory on the GPU.
 pub struct Resident {
@@ -33,14 +34,40 @@ impl Gpu {
         ends(&call)?;
         let mut inputs = Vec::new();
         let launch = self.prepare(&call.try_map(|_, tensor| {
-            let mut buffer = self.allocate(tensor.span())?;
-            buffer.write(&tensor.data[..tensor.span()])?;
+            let buffer = self.holding(&tensor.data[..tensor.span()])?;
             let copy = tensor.with_data(buffer.address());
             inputs.push(buffer);
             Ok(copy)
         })?)?;
-        let outputs = launch.outputs().iter().map(|(_, output)| self.allocate(output.span())).collect::<Result<_>>()?;
-        Ok(Resident { workspace: self.allocate(launch.workspace_bytes())?, launch, _inputs: inputs, outputs })
+        let outputs = launch.outputs().iter().map(|(_, output)| self.poisoned(output.span())).collect::<Result<_>>()?;
+        Ok(Resident { workspace: self.poisoned(launch.workspace_bytes())?, launch, _inputs: inputs, outputs })
+    }
+
+    /// The same as [`run`](Self::run) for a program. A quantised result comes as its parts.
+    pub(crate) fn execute(
+        self: &Arc<Self>,
+        program: Program,
+        arguments: &Bindings<Vec<u8>>,
+    ) -> Result<Vec<(String, Tensor)>> {
+        let copies =
+            arguments.try_map(|name, tensor| Ok(tensor.with_data(self.holding(&tensor.readable(name)?.data)?)))?;
+        let addresses = copies.map(|tensor| tensor.data.address());
+        let executable = self.compile(program, &addresses)?;
+        // SAFETY: the copies are on this GPU and have their tensors' sizes, and freeing one waits for the GPU.
+        let results = unsafe { executable.run(&addresses, &mut Poisoning(self), Stream::default()) }?;
+        self.synchronize()?;
+        results.parts().map(|(name, part)| Ok((name, part.with_data(part.data.read()?)))).collect()
+    }
+
+    fn holding(&self, bytes: &[u8]) -> Result<Buffer> {
+        let mut buffer = self.allocate(bytes.len())?;
+        buffer.write(bytes).map(|()| buffer)
+    }
+
+    /// Memory that is NaN in every floating-point type, so that an element which a kernel leaves out shows.
+    fn poisoned(&self, bytes: usize) -> Result<Buffer> {
+        let mut buffer = self.allocate(bytes)?;
+        buffer.fill(u8::MAX).map(|()| buffer)
     }
 
     /// Runs a GEMM with a kernel that records its tiles, and gives them in the order in which they were handed
@@ -75,6 +102,17 @@ impl Gpu {
         let tiles = words.as_chunks::<4>().0.iter().filter(|[.., rows]| *rows > 0);
         let tiles = tiles.map(|&[group, col, row, rows]| shape.tile(group, col, row, rows));
         Ok((tiles.collect(), Timeline::read(&log.read()?, plan, shape)))
+    }
+}
+
+struct Poisoning<'a>(&'a Gpu);
+
+impl Allocator for Poisoning<'_> {
+    type Memory = Buffer;
+    type Error = Error;
+
+    fn allocate(&mut self, layout: &Tensor<()>) -> Result<(DevicePtr, Buffer)> {
+        self.0.poisoned(layout.span()).map(|buffer| (buffer.address(), buffer))
     }
 }
 

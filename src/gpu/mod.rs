@@ -74,6 +74,11 @@ impl Gpu {
         self.device.sms
     }
 
+    /// The major and minor version of CUDA that its driver is for.
+    pub(crate) fn driver_version(&self) -> (u32, u32) {
+        self.device.driver_version
+    }
+
     /// Waits for all work on the GPU, and reports bad offsets that any kernel has met.
     pub fn synchronize(&self) -> Result<()> {
         self.device.enter()?.synchronize()?;

@@ -30,8 +30,9 @@ impl From<Error> for PyErr {
 }
 
 #[pyfunction]
-fn main(py: Python, arguments: Vec<OsString>) -> u8 {
-    py.detach(|| crate::cli::main(arguments))
+#[pyo3(signature = (arguments, launcher = Vec::new()))]
+fn main(py: Python, arguments: Vec<OsString>, launcher: Vec<OsString>) -> u8 {
+    py.detach(|| crate::cli::main_started_by(&launcher, arguments))
 }
 
 #[pyfunction]

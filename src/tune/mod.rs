@@ -18,6 +18,7 @@ use std::fmt;
 
 use self::candidates::Candidates;
 use self::race::Race;
+pub(crate) use self::timing::Timing;
 use crate::gpu::{Problem, Track};
 use crate::{Result, jit};
 

@@ -1,7 +1,9 @@
 // A stand-in for NVIDIA's driver, with one card of compute capability MAJOR.MINOR and SHARED bytes of shared memory a
 // block. It can be opened and described, and runs nothing. With STUB, it answers as the toolkit's stub does.
+// It ends its process when it is to load a kernel whose name has CRASHES in it, and never returns for HANGS.
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #ifdef STUB
 int cuInit(unsigned flags) { return 34; }  // CUDA_ERROR_STUB_LIBRARY
@@ -37,6 +39,17 @@ int cuDeviceGetAttribute(int* value, int attribute, int device) {
         default: return 1;
     }
 }
+
+#if defined CRASHES && defined HANGS
+int cuMemFree_v2(void* block) { return free(block), 0; }
+int cuMemcpyHtoD_v2(void* to, const void* from, size_t bytes) { return memcpy(to, from, bytes), 0; }
+int cuModuleLoadData(void** module, const void* cubin) { return *module = module, 0; }
+int cuModuleGetFunction(void** function, void* module, const char* name) {
+    if (strstr(name, CRASHES)) _exit(9);
+    while (strstr(name, HANGS)) pause();
+    return 34;
+}
+#endif
 
 // These only have to exist.
 void cuTensorMapEncodeTiled(void) {}

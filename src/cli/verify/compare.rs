@@ -4,6 +4,7 @@ use std::convert::identity;
 
 use super::error_bound::{self, ARITHMETIC};
 use super::outcome::{self, Outcome};
+use crate::common::error::refuse;
 use crate::{Call, DType, Error, Reduction, Result, Tensor, cpu, quant};
 
 /// How far one output lies from its reference.
@@ -66,6 +67,23 @@ pub fn with_cpu(call: Call<Vec<u8>>, outputs: &[(String, Outcome)]) -> Result<Ve
     Ok(distances)
 }
 
+/// Fails unless a dense result of the GPU's has the same values as the CPU's.
+pub fn exactly(name: &str, found: &Tensor, expected: &Tensor) -> Result<()> {
+    measure(name, found, expected, |_, _| 0.0).failure.map_or(Ok(()), Err)
+}
+
+/// Fails unless a repeat on so many multiprocessors has the bits of the first run.
+pub fn bits(repeat: &[(String, Tensor)], first: &[(String, Tensor)], sms: u32) -> Result<()> {
+    for ((name, repeat), (_, first)) in repeat.iter().zip(first) {
+        if let Some(byte) = repeat.data.iter().zip(&first.data).position(|(a, b)| a != b) {
+            let index = byte / first.dtype.size();
+            let (place, now, before) = (place(first, index), repeat.at(index), first.at(index));
+            refuse!(Cuda, "`{name}{place:?}` has other bits in a repeat on {sms} SMs: {now:e} after {before:e}");
+        }
+    }
+    Ok(())
+}
+
 /// The same layout in this type, with `change` applied to each element.
 pub fn mapped(tensor: &Tensor<&[u8]>, dtype: DType, change: impl Fn(f64) -> f64) -> Result<Tensor> {
     let data = Tensor::from_fn(dtype, &[tensor.span() / tensor.dtype.size()], |offset| change(tensor.at(offset)))?.data;
@@ -103,13 +121,17 @@ fn difference(found: f64, expected: f64) -> f64 {
     }
 }
 
+/// The coordinates of the element that lies `index` after the first of a dense tensor.
+fn place(tensor: &Tensor, index: usize) -> Vec<usize> {
+    tensor.shape.iter().zip(&tensor.strides).map(|(extent, stride)| index / stride % extent).collect()
+}
+
 fn measure(name: &str, found: &Tensor, expected: &Tensor, bound: impl Fn(usize, f64) -> f64) -> Distance {
     let gaps = || elements(found).zip(elements(expected)).map(|(found, expected)| difference(found, expected));
     let mut outside =
         gaps().enumerate().filter(|&(index, gap)| gap.is_infinite() || gap > bound(index, expected.at(index)));
     let failure = outside.next().map(|(index, _)| {
-        let place: Vec<_> =
-            found.shape.iter().zip(&found.strides).map(|(extent, stride)| index / stride % extent).collect();
+        let place = place(found, index);
         let (found, count, expected) = (found.at(index), found.count(), expected.at(index));
         Error::Cuda(format!(
             "`{name}{place:?}` is {found:e} on the GPU and {expected:e} on the CPU, which may differ by {:.1e}; \
