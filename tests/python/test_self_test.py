@@ -36,7 +36,7 @@ def test_without_a_gpu_a_script_says_so(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["hopper", "portable"])
 def test_it_passes(backend):
-    report = self_test(status=0, GROUPTILE_BACKEND=backend).stdout
+    report = self_test("--time-limit", "300", status=0, GROUPTILE_BACKEND=backend).stdout  # for a debug build
     print(report)
     found = entries(report)
     assert f"back end   {backend}\n" in report and report.endswith(f"All {len(found)} cases passed.\n")
