@@ -28,7 +28,6 @@ int cuStreamSynchronize(void* stream) { return 0; }
 int cuStreamDestroy_v2(void* stream) { return 0; }
 int cuMemFree_v2(void* block) { return free(block), 0; }
 int cuMemcpyHtoD_v2(void* to, const void* from, size_t bytes) { return memcpy(to, from, bytes), 0; }
-int cuModuleLoadData(void** module, const void* image) { return 209; }  // CUDA_ERROR_NO_BINARY_FOR_GPU
 
 int cuDeviceGetAttribute(int* value, int attribute, int device) {
     switch (attribute) {
@@ -41,14 +40,14 @@ int cuDeviceGetAttribute(int* value, int attribute, int device) {
 }
 
 #if defined CRASHES && defined HANGS
-int cuMemFree_v2(void* block) { return free(block), 0; }
-int cuMemcpyHtoD_v2(void* to, const void* from, size_t bytes) { return memcpy(to, from, bytes), 0; }
-int cuModuleLoadData(void** module, const void* cubin) { return *module = module, 0; }
+int cuModuleLoadData(void** module, const void* image) { return *module = module, 0; }
 int cuModuleGetFunction(void** function, void* module, const char* name) {
     if (strstr(name, CRASHES)) _exit(9);
     while (strstr(name, HANGS)) pause();
     return 34;
 }
+#else
+int cuModuleLoadData(void** module, const void* image) { return 209; }  // CUDA_ERROR_NO_BINARY_FOR_GPU
 #endif
 
 // These only have to exist.
