@@ -159,11 +159,11 @@ fn one_command_compiles_a_training_step() {
 }
 
 #[test]
-fn a_step_in_low_precision_gathers_in_no_gemm() {
+fn a_step_in_block_fp8_gathers_only_in_its_weight_gradients() {
     let bare = "--without bias,bias1,bias2 --type prob=f32 --frozen x,w2 --listed";
     let stdout = printed(&words(&format!("compile relu --step --arch sm_90a --precision fp8_block {bare}")));
     let has = |role: &str| stdout.lines().any(|line| line.get(72..).is_some_and(|rest| rest.starts_with(role)));
-    assert!(["fc1", "fc2", "dact", "dw1"].into_iter().all(has) && !stdout.contains("gathering"), "{stdout}");
+    assert!(["fc1", "fc2", "dact", "dw1, gathering"].into_iter().all(has) && !has("fc1, gathering"), "{stdout}");
 }
 
 #[test]
@@ -238,7 +238,8 @@ fn run_takes_a_precision_and_quantised_outputs() {
             assert!(stdout.contains(&format!("bf16 as {precision}: ")), "{stdout}");
             assert_eq!(stdout.contains("  h  fp8_1x128["), kernel == "fc1", "{stdout}");
             let error: f64 = stdout.trim_end().rsplit(' ').next().unwrap().parse().unwrap();
-            assert!(error < most && (error > 0.01 || kernel == "dact"), "{stdout}");
+            let is_quantized = (kernel, precision) != ("dw1", "fp8_block");
+            assert!(error < most && ((error > 0.01) == is_quantized || kernel == "dact"), "{stdout}");
         }
     }
 }

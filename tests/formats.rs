@@ -80,32 +80,23 @@ fn transposed_weights_keep_their_blocks() {
 fn a_precision_quantises_along_an_odd_k_and_ignores_the_rows_of_no_group() {
     let w = noise(DType::F32, &[4, 131, 6], 1).transposed();
     for &precision in Precision::ALL {
-        let x = quantize(&evened(&activations(131, 0.0), 0, 131), precision.activations(), None).unwrap();
-        let expected =
-            product(x, quantize(&evened(&w, 0, 131), precision.weights(), None).unwrap(), Options::default());
+        let expected = product(evened(&activations(131, 0.0), 0, 131), evened(&w, 0, 131), with(precision));
         assert!(product(activations(131, f64::NAN), w.clone(), with(precision)) == expected, "{precision}");
     }
 }
 
 #[test]
 fn the_blocks_of_a_weight_gradient_start_with_each_group() {
+    let seed = Tensor::from_fn(DType::I64, &[], |_| 5.0).unwrap();
     for &precision in Precision::ALL {
-        let call = Call::wgrad(activations(4, f64::NAN), activations(6, f64::INFINITY), offs());
-        let dw = cpu::run(&call.output("dw", Some(DType::F32)).with_options(with(precision))).unwrap().remove(0).1;
-        let (dw, mut start): (Vec<_>, _) = (dw.values().collect(), 0);
-        for (group, size) in SIZES.into_iter().enumerate() {
-            let [dy, x] = [4, 6].map(|width| {
-                let (whole, format) = (activations(width, 0.0), precision.activations());
-                let tensor_scale = quantize(&whole, format, None).unwrap().tensor_scale;
-                let part = quantize(&evened(&whole.transposed(), start, size), format, tensor_scale.as_ref());
-                wide(&part.unwrap()).values().collect::<Vec<_>>()
-            });
-            let length = size.next_multiple_of(2);
-            for (index, got) in dw[group * 24..][..24].iter().enumerate() {
-                let terms = (0..length).map(|row| dy[index / 6 * length + row] * x[index % 6 * length + row]);
-                let (sum, size): (f64, f64) = (terms.clone().sum(), terms.map(f64::abs).sum());
-                assert!((got - sum).abs() <= 1e-5 * size, "{precision}, group {group}: {got} for {sum}");
-            }
+        let gradient = |dy, x, offs| {
+            let call = Call::wgrad(dy, x, offs).seed(seed.clone()).output("dw", Some(DType::F32));
+            cpu::run(&call.with_options(with(precision))).unwrap().remove(0).1.data
+        };
+        let (dw, mut start) = (gradient(activations(4, f64::NAN), activations(6, f64::INFINITY), offs()), 0);
+        for (found, size) in dw.chunks(4 * 6 * 4).zip(SIZES) {
+            let [dy, x] = [4, 6].map(|width| evened(&activations(width, 0.0).transposed(), start, size).transposed());
+            assert!(found == gradient(dy, x, Tensor::offsets(&[size]).unwrap()), "{precision}, from row {start}");
             start += size;
         }
     }

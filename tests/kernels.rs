@@ -124,7 +124,7 @@ fn quantized_kernels(arch: &str, chosen: impl Fn(&str) -> bool) -> Vec<(String, 
 
 /// Between them they have each mainloop of a back end.
 fn quantized_snapshots(arch: &str) -> Vec<(String, String)> {
-    let names = ["fp8_block_swiglu_fc1", "mxfp4_weights_fc1", "fp8_block_swiglu_dw1", "mxfp8_swiglu_fc2"];
+    let names = ["fp8_block_swiglu_fc1", "mxfp4_weights_fc1", "fp8_row_fc2", "mxfp8_swiglu_fc2"];
     quantized_kernels(arch, |name| names[..if arch == HOPPER { 4 } else { 2 }].contains(&name))
 }
 
@@ -275,9 +275,9 @@ fn a_schedule_for_16_bits_goes_with_any_precision() {
 }
 
 #[test]
-fn block_fp8_is_multiplied_in_fp8_on_hopper() {
+fn the_fp8_formats_are_multiplied_in_fp8_on_hopper() {
     for (name, cuda) in quantized_snapshots(HOPPER) {
-        assert_eq!(sass(&name, &cuda).contains("F32.E4M3.E4M3"), name.contains("fp8_block"), "{name}");
+        assert_eq!(sass(&name, &cuda).contains("F32.E4M3.E4M3"), name.contains("_fp8_"), "{name}");
     }
 }
 
@@ -345,12 +345,15 @@ fn the_gathering_kernels_are_fast() {
 #[test]
 fn the_helpers_with_pdl_wait_too_and_do_not_spill() {
     let cache = concat!(env!("CARGO_TARGET_TMPDIR"), "/cache");
-    let line = "compile relu --step --arch sm_90a --without bias,bias1,bias2 --frozen x,w1,w2 --type prob=f32";
+    let line = "compile relu --step --arch sm_90a --without bias,bias1,bias2 --frozen w1,w2 --type prob=f32 --precision fp8_block";
     let (listing, _) =
         support::finish(support::grouptile(&line.split(' ').collect::<Vec<_>>()).env("GROUPTILE_CACHE_DIR", cache), 0);
     assert!(!listing.contains("spills"), "{listing}");
-    for helper in ["route", "combine", "sum_slots"] {
-        let (key, _) = listing.lines().find(|line| line.ends_with(helper)).unwrap().split_once(' ').unwrap();
+    let lines_of = |helper| listing.lines().filter(move |line| line.ends_with(helper)).map(move |line| (helper, line));
+    let helpers = ["route", "combine", "sum_slots", "quantize"];
+    assert!(helpers.into_iter().all(|helper| lines_of(helper).next().is_some()), "{listing}");
+    for (helper, line) in helpers.into_iter().flat_map(lines_of) {
+        let (key, _) = line.split_once(' ').unwrap();
         let entry = glob::glob(&format!("{}/**/{key}*", glob::Pattern::escape(cache))).unwrap().next().unwrap();
         let entry = std::fs::read(entry.unwrap()).unwrap();
         let cubin = &entry[entry.windows(4).position(|magic| magic == b"\x7fELF").unwrap()..];

@@ -7,7 +7,7 @@ import torch
 VERSION: str
 
 # The pass, the wanted gradients, and the weights that have a `main_grad`.
-_Request: TypeAlias = tuple[str, Sequence[tuple[str, torch.dtype, bool]], Sequence[str]]
+_Request: TypeAlias = tuple[str, Sequence[tuple[str, torch.dtype, bool]], Sequence[str], Sequence[str]]
 # A result's name, any format, its rows for each row of the first argument, and each part's type, shape and strides.
 _Inferred: TypeAlias = tuple[str, str | None, int | None, list[tuple[torch.dtype, list[int], list[int]]]]
 

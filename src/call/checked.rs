@@ -1,12 +1,12 @@
 //! Checks a call's names, types and shapes against each other.
 
-use super::{Argument, Call, LowRank, Operand, Operands, Pairs, Wanted, offsets, operand};
+use super::{Argument, Call, LowRank, Operand, Operands, Pairs, Side, Wanted, offsets, operand};
 use crate::common::determinism;
 use crate::common::environment::Environment;
 use crate::common::error::{hint, refuse};
 use crate::common::schedule::ScheduleOptions;
 use crate::ir::{Along, Axes, Input};
-use crate::quant::{Format, Quantized};
+use crate::quant::{Format, Quantized, Recipe};
 use crate::{DType, Result, Tensor};
 
 /// Kernels count rows and columns in 32 bits, and the copy engine's clipping takes a bit of its own.
@@ -90,6 +90,14 @@ impl<'a, D> Checked<'a, D> {
         Ok(checked)
     }
 
+    /// The type of a GEMM's operands where they are not FP8. A precision that leaves them unquantised still rounds
+    /// float32 to bf16.
+    pub fn multiplied_as(&self) -> DType {
+        let is_wgrad = matches!(self.call.operands, Operands::Wgrad { .. });
+        let is_rounded = is_wgrad && self.call.options.precision.is_some() && self.dtype == DType::F32;
+        if is_rounded || self.formats != [None; 2] { DType::Bf16 } else { self.dtype }
+    }
+
     /// For each input of the epilogue, whether it has a value. The product has.
     pub fn present(&self) -> Vec<bool> {
         self.inputs.iter().enumerate().map(|(index, input)| index == 0 || input.is_some()).collect()
@@ -111,6 +119,15 @@ impl<'a, D> Checked<'a, D> {
             }
         }
         named
+    }
+
+    /// How an output is quantised, if it is.
+    pub fn output_recipe(&self, output: usize) -> Option<Recipe> {
+        let (name, format) = (&self.call.epilogue.outputs()[output].name, self.quantized[output].as_ref()?.format);
+        match self.call.wanted.iter().flatten().rfind(|(asked, _)| asked == name) {
+            Some(&(_, Wanted::Quantized(recipe))) => Some(recipe),
+            _ => Some(format.into()),
+        }
     }
 
     /// The tensor-wide scale that is given for a quantised output, if any.
@@ -191,10 +208,10 @@ impl<'a, D> Checked<'a, D> {
                 Wanted::Plain(dtype) if !dtype.is_float() => {
                     refuse!(Type, "the output `{name}` was asked for as {dtype}; expected a floating-point type")
                 }
-                Wanted::Quantized(format) if !has_rows => {
+                Wanted::Quantized(Recipe { format, .. }) if !has_rows => {
                     refuse!(Type, "the output `{name}` was asked for as {format}; only one by row and col can be")
                 }
-                Wanted::Quantized(Format::Fp8Block128x128) => refuse!(
+                Wanted::Quantized(Recipe { format: Format::Fp8Block128x128, .. }) => refuse!(
                     Type,
                     "the output `{name}` was asked for as fp8_128x128, whose blocks would span groups; expected fp8_1x128"
                 ),
@@ -206,7 +223,9 @@ impl<'a, D> Checked<'a, D> {
             let (dtype, format) = match (asked, output.format) {
                 (None, _) => (None, None),
                 (Some(Wanted::Plain(dtype)), _) => (Some(dtype), None),
-                (Some(Wanted::Quantized(format)), _) | (_, Some(format)) => (Some(DType::F32), Some(format)),
+                (Some(Wanted::Quantized(Recipe { format, .. })), _) | (_, Some(format)) => {
+                    (Some(DType::F32), Some(format))
+                }
                 (Some(Wanted::AsDeclared), None) => (Some(output.dtype_for(self.dtype)), None),
             };
             self.outputs.push(dtype.map(|dtype| Tensor::new((), dtype, &shape)));
@@ -266,8 +285,7 @@ fn lines<D>(call: &Call<D>, environment: Environment) -> ScheduleOptions {
 }
 
 fn formats<D>(call: &Call<D>) -> Result<[Option<Format>; 2]> {
-    let precision = call.options.precision;
-    let (activations, weights) = (precision.map(|p| p.activations()), precision.map(|p| p.weights()));
+    let [activations, weights] = [Side::B, Side::A].map(|side| call.recipe(side).map(|recipe| recipe.format));
     match &call.operands {
         Operands::Linear { x, w } => {
             let [of_x, of_w] = [x, w].map(|operand| operand.quantized().map(|quantized| quantized.format));
@@ -281,8 +299,7 @@ fn formats<D>(call: &Call<D>) -> Result<[Option<Format>; 2]> {
             }
             operand::check_formats(call.names, x, w, formats).map(|()| formats)
         }
-        Operands::Wgrad { .. } => Ok([activations; 2]),
-        Operands::Stored(_) => Ok([None; 2]),
+        Operands::Wgrad { .. } | Operands::Stored(_) => Ok([activations; 2]),
     }
 }
 
@@ -327,7 +344,7 @@ fn operands<D>(call: &Call<D>, formats: [Option<Format>; 2]) -> Result<(Sizes, D
                     dy.shape
                 );
             }
-            if formats[0].is_some() {
+            if call.options.precision.is_some() {
                 quantizable(one, dy)?;
             }
             (one, same_type((one, dy), (other, x))?, [rows, k, n])

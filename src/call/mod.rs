@@ -10,7 +10,7 @@ pub(crate) use offsets::group_ends;
 pub use operand::Operand;
 
 use crate::common::environment::Environment;
-use crate::quant::{Format, Precision};
+use crate::quant::{Format, Precision, Recipe, Role};
 use crate::{Arch, DType, Epilogue, Kernel, Pairs, Result, Schedule, Tensor};
 
 /// An operation on tensors whose bytes are `D`. Give it to [`cpu::run`](crate::cpu::run),
@@ -34,6 +34,8 @@ pub struct Call<D> {
     pub(crate) seed: Option<Tensor<D>>,
     /// After a routing: each row's choice, which `uniform()` takes for the row's number.
     pub(crate) choices: Option<Tensor<D>>,
+    /// The operand that is a gradient, which a precision may round stochastically.
+    pub(crate) gradient: Option<Side>,
     /// How it is to be run.
     pub options: Options,
 }
@@ -51,7 +53,7 @@ pub(crate) enum Operands<D> {
 enum Wanted {
     AsDeclared,
     Plain(DType),
-    Quantized(Format),
+    Quantized(Recipe),
 }
 
 /// An operand of a GEMM, by its place in the MMA.
@@ -69,6 +71,8 @@ pub(crate) enum Side {
 pub(crate) struct Gather<D> {
     pub side: Side,
     pub index: Tensor<D>,
+    /// For each row of that matrix, the operand's rows that are its copies.
+    pub inverse: Tensor<D>,
 }
 
 /// See [`Call::plus_low_rank`].
@@ -99,7 +103,7 @@ pub struct Options {
     /// Whose `schedule` block applies. By default `fc1`'s, or `dw1`'s for a weight gradient.
     pub kernel: Option<Kernel>,
     /// Quantises those of a GEMM's operands that are not yet, in blocks along the product's length. A weight
-    /// gradient's blocks start at each group's first row.
+    /// gradient's blocks start at each group's first row, and in block FP8 it [has none](Precision::weight_gradients).
     pub precision: Option<Precision>,
     /// The card that [`Plan::new`](crate::Plan::new) plans for. A GPU plans for itself.
     pub arch: Arch,
@@ -111,6 +115,7 @@ impl<D> Call<D> {
     fn new(epilogue: Epilogue, operands: Operands<D>, offs: Option<Tensor<D>>) -> Self {
         Self {
             names: if let Operands::Wgrad { .. } = operands { ["dy", "x"] } else { ["x", "w"] },
+            gradient: matches!(operands, Operands::Wgrad { .. }).then_some(Side::B),
             epilogue,
             operands,
             offs,
@@ -173,7 +178,8 @@ impl<D> Call<D> {
         Self { low_rank: Some(LowRank { rows, cols }), ..self }
     }
 
-    /// Gives the seed of `uniform()`, as one i64. It is a tensor so that a replayed graph can draw new numbers.
+    /// Gives the seed of `uniform()`, and of the rounding of a weight gradient's `dy` in NVFP4, as one i64. It is a
+    /// tensor so that a replayed graph can draw new numbers.
     pub fn seed(self, seed: Tensor<D>) -> Self {
         Self { seed: Some(seed), ..self }
     }
@@ -185,8 +191,12 @@ impl<D> Call<D> {
     }
 
     /// Asks for a per-element output in a low-precision format.
-    pub fn quantized_output(mut self, name: &str, format: Format) -> Self {
-        self.wanted.get_or_insert_default().push((name.to_owned(), Wanted::Quantized(format)));
+    pub fn quantized_output(self, name: &str, format: Format) -> Self {
+        self.output_by(name, format.into())
+    }
+
+    pub(crate) fn output_by(mut self, name: &str, recipe: Recipe) -> Self {
+        self.wanted.get_or_insert_default().push((name.to_owned(), Wanted::Quantized(recipe)));
         self
     }
 
@@ -209,6 +219,25 @@ impl<D> Call<D> {
     pub(crate) fn kernel(&self) -> Kernel {
         let usual = if let Operands::Wgrad { .. } = self.operands { Kernel::Dw1 } else { Kernel::Fc1 };
         self.options.kernel.unwrap_or(usual)
+    }
+
+    /// How its precision quantises an operand that is plain.
+    pub(crate) fn recipe(&self, side: Side) -> Option<Recipe> {
+        let precision = self.options.precision?;
+        let (format, role) = match (&self.operands, side) {
+            (Operands::Linear { .. }, Side::A) => (precision.weights(), Role::Weights),
+            (Operands::Linear { .. }, Side::B) => (precision.activations(), Role::Rows),
+            (Operands::Wgrad { .. }, _) => (precision.weight_gradients()?, Role::Summed),
+            (Operands::Stored(_), _) => return None,
+        };
+        Some(Recipe { format, role })
+    }
+
+    /// If that operand is rounded stochastically, the place at which it draws its numbers. Each kernel of a step has its
+    /// own, and an epilogue's count up from 0.
+    pub(crate) fn rounding_place(&self, side: Side) -> Option<u32> {
+        let is_stochastic = self.gradient == Some(side) && self.seed.is_some() && self.recipe(side)?.is_stochastic();
+        is_stochastic.then(|| u32::MAX - self.kernel() as u32)
     }
 
     /// Checks the call, and gives the name, type and shape of each output, in the epilogue's order. A quantised
@@ -238,7 +267,9 @@ impl<D> Call<D> {
             });
         }
         let gather = match &self.gather {
-            Some(Gather { side, index }) => Some(Gather { side: *side, index: convert("index", index)? }),
+            Some(Gather { side, index, inverse }) => {
+                Some(Gather { side: *side, index: convert("index", index)?, inverse: convert("inverse", inverse)? })
+            }
             None => None,
         };
         let low_rank = match &self.low_rank {
@@ -266,6 +297,7 @@ impl<D> Call<D> {
             chosen,
             seed,
             choices,
+            gradient: self.gradient,
             options,
         })
     }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::{Backend, Templates, abi, parameters, quantized};
 use crate::DType;
-use crate::quant::Format;
+use crate::quant::{Format, Recipe, Scope, hadamard};
 
 /// The elements that each warp takes in the kernels that repack and dequantise.
 const ELEMENTS_PER_WARP: u32 = 512;
@@ -47,7 +47,7 @@ pub enum Helper {
 pub struct Quantizer {
     /// It supplies the instructions that round to the format.
     pub backend: &'static dyn Backend,
-    pub format: Format,
+    pub recipe: Recipe,
     pub dtype: DType,
     pub direction: Direction,
     /// Whether the kernel only finds the largest magnitudes, for a scale that covers more than one block's square.
@@ -60,8 +60,12 @@ pub enum Direction {
     /// Along the source's contiguous axis.
     Along,
     Across,
+    /// Along it for one result, and across it for the transpose.
+    Both,
     /// Down the rows of each group.
     Grouped,
+    /// Along rows that are gathered, each of which is quantised only once. This has a kernel of its own.
+    Gathered,
 }
 
 impl Helper {
@@ -69,6 +73,7 @@ impl Helper {
     pub fn kind(self) -> &'static str {
         match self {
             Self::Quantize(Quantizer { measures: true, .. }) => "amax",
+            Self::Quantize(_) => "quantize",
             Self::Transpose(_) => "repack",
             _ => self.template(),
         }
@@ -85,6 +90,7 @@ impl Helper {
             Self::Transpose(_) => "transpose",
             Self::SumSlots => "sum_slots",
             Self::Compare => "compare",
+            Self::Quantize(Quantizer { direction: Direction::Gathered, .. }) => "quantize_gathered",
             Self::Quantize(_) => "quantize",
             Self::Dequantize(_) => "dequantize",
             Self::Route(_) => "route",
@@ -98,6 +104,7 @@ impl Helper {
             Self::Transpose(_) => parameters::transpose(),
             Self::SumSlots => parameters::sum_slots(),
             Self::Compare => parameters::compare(),
+            Self::Quantize(Quantizer { direction: Direction::Gathered, .. }) => parameters::quantize_gathered(),
             Self::Quantize(_) => parameters::quantize(),
             Self::Dequantize(_) => parameters::dequantize(),
             Self::Route(_) => parameters::route(),
@@ -111,7 +118,7 @@ impl Helper {
 
     /// Whether it calls `griddep_wait` before it touches memory.
     pub fn waits_for_previous(self) -> bool {
-        matches!(self, Self::SumSlots | Self::Route(_) | Self::Combine)
+        matches!(self, Self::SumSlots | Self::Quantize(_) | Self::Route(_) | Self::Combine)
     }
 
     /// Its CUDA C.
@@ -132,9 +139,10 @@ impl Helper {
             Self::Transpose(bytes) => (&*SHARED, vec![json!({ "element_bytes": bytes })]),
             Self::Route(id) => (&*SHARED, vec![json!({ "id": id.word() })]),
             Self::Dequantize(format) => (&*SHARED, of_format(format).into()),
-            Self::Quantize(quantizer) => {
-                (quantizer.backend.templates(), [&of_format(quantizer.format)[..], &[quantizer.holes()]].concat())
-            }
+            Self::Quantize(quantizer) => (
+                quantizer.backend.templates(),
+                [&of_format(quantizer.recipe.format)[..], &[quantizer.holes()]].concat(),
+            ),
         };
         let types = [self.parameter().into()];
         templates.render(self.template(), own.into_iter().chain([common, abi::holes(&types)]))
@@ -144,12 +152,20 @@ impl Helper {
 
 impl Quantizer {
     fn holes(self) -> Value {
+        // Other blocks must load while one encodes. Four leave a thread 64 registers, half of which hold a 16-bit square.
+        let is_light = self.dtype.size() == 2 && self.recipe.scope().is_none();
         json!({
+            "blocks_per_sm": if is_light { 4 } else { 1 },
             "dtype": self.dtype.word(),
             "measures": self.measures,
-            "by_line": self.format == Format::Fp8Row,
-            "square": self.format == Format::Fp8Block128x128,
-            "across": self.direction != Direction::Along,
+            "by_line": self.recipe.scope() == Some(Scope::Line),
+            "by_matrix": self.recipe.scope() == Some(Scope::Matrix),
+            "block_lines": self.recipe.block_lines(),
+            "hadamard": self.recipe.is_transformed(),
+            "signs": format!("{:#x}", hadamard::SIGNS),
+            "stochastic": self.recipe.is_stochastic(),
+            "across": matches!(self.direction, Direction::Across | Direction::Grouped),
+            "both_ways": self.direction == Direction::Both,
             "grouped": self.direction == Direction::Grouped,
         })
     }

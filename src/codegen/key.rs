@@ -94,7 +94,7 @@ impl KernelKey {
             Operands::Wgrad { .. } => (Form::Wgrad, call.names[0]),
             Operands::Stored(_) => (Form::Stored, call.epilogue.inputs()[0].name.as_str()),
         };
-        let dtype = if checked.formats == [None; 2] { checked.dtype } else { DType::Bf16 };
+        let dtype = checked.multiplied_as();
         if dtype == DType::F64 || dtype == DType::F32 && form != Form::Stored {
             refuse!(Type, "`{operand}` has type {dtype}; expected bf16 or f16 on the GPU");
         }

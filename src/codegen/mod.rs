@@ -21,7 +21,7 @@ pub mod tiling;
 pub mod tma;
 
 pub use backend::{Backend, Cards, LaunchAttributes, Mainloop, TensorCores, TmaMap};
-pub use key::{Form, KernelKey};
+pub use key::{Form, KernelKey, Written};
 pub use plan::{Block, Gemm, Pipeline, Plan, Stage};
 pub use scheduler::{Shape, Tile, TileScheduler};
 pub use shared_memory::SharedMemory;

@@ -143,7 +143,7 @@ fn prefetch() -> Struct {
 fn scales() -> Struct {
     Struct::new("Scales").with(Pointer("void"), "data", "").with(Pointer("float"), "of_tensor", "").with(
         U32,
-        "matrix line block shift tensor_stride half_stride",
+        "matrix line block shift tensor_stride half_stride line_stride",
         "",
     )
 }
@@ -155,6 +155,7 @@ fn destination() -> Struct {
         .with(U64, "matrix pitch", "")
         .with(scales(), "scales", "")
         .with(given.with(U32, "stride", ""), "given", "")
+        .with(U32, "carry", "is added to the bits of an amax, to round an e8m0 scale up")
 }
 
 pub fn repack() -> Struct {
@@ -200,6 +201,10 @@ pub fn compare() -> Struct {
 }
 
 pub fn quantize() -> Struct {
+    let output = Struct::new("Output")
+        .with(destination(), "to", "")
+        .with(U32, "width", "bytes to write of each line")
+        .with(U32, "stores_whole", "runs are aligned");
     Struct::new("Pass")
         .with(Pointer("const Source"), "data", "")
         .with(U64, "matrix_stride outer_stride inner_stride", "")
@@ -207,8 +212,18 @@ pub fn quantize() -> Struct {
         .with(Pointer("const i32"), "ends", "null unless it is rows in groups. Rows past the last group read as zeros.")
         .with(Pointer("u32"), "amaxes", "as bits; null if the scale is given")
         .with(U32, "groups lines length line_tiles k_tiles", "")
-        .with(U32, "width", "bytes to write of each line")
-        .with(U32, "loads_whole stores_whole", "runs are aligned")
+        .with(U32, "loads_whole", "runs are aligned")
+        .with(random(), "random", "without a seed, values round to nearest")
+        .with(U32, "place", "at which it draws")
+        .with(output, "output transposed", "")
+}
+
+pub fn quantize_gathered() -> Struct {
+    Struct::new("Pass")
+        .with(Pointer("const uint4"), "data", "[rows, runs]")
+        .with(Pointer("const u32"), "copies", "[rows, copies_each]: the lines that each row is written to")
+        .with(U32, "rows runs copies_each threads_per_row", "")
+        .with(U32, "width", "bytes to write of each line, with its padding")
         .with(destination(), "to", "")
 }
 

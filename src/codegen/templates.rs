@@ -21,7 +21,7 @@ impl Templates {
             "": base common problem shared_memory gemm tile_scheduler timeline prefetch register_accumulators find_tile;
             "epilogue/": fragment math random low_rank aux_tensor reduce quantized_store epilogue epilogue_loop;
             "quantized/": formats encode operands promote expand dequantizers;
-            "helpers/": convert repack transpose sum_slots compare quantize dequantize route combine;
+            "helpers/": convert repack transpose sum_slots compare quantize quantize_gathered dequantize route combine;
         };
         let mut registry = Handlebars::new();
         registry.set_strict_mode(true);

@@ -4,11 +4,10 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::{View, chunks, formats, split_off};
+use super::{View, chunks, formats, row_key, split_off};
 use crate::call::{Argument, Checked};
-use crate::ir::random::RowKey;
 use crate::ir::{Across, Along, Formula, Node, Output, Reduction, Value};
-use crate::{DType, Pairs, Result, Tensor};
+use crate::{Call, DType, Pairs, Result, Tensor};
 
 /// Columns that each operation is applied to in one go.
 const STRIP: usize = 256;
@@ -28,8 +27,7 @@ struct Interpreter<'a> {
     cols: usize,
     pairs: Pairs,
     is_double: bool,
-    seed: u64,
-    choices: Option<View<'a>>,
+    call: &'a Call<&'a [u8]>,
 }
 
 pub fn run<'a>(
@@ -51,10 +49,7 @@ pub fn run<'a>(
     let formula = checked.call.epilogue.formula().lower(&checked.present(), &wanted);
     let (order, is_double) = (formula.graph.reachable(&formula.roots()), checked.dtype == DType::F64);
     let (cols, pairs) = (checked.sizes.cols, checked.call.options.pairs);
-    let seed =
-        checked.call.seed.as_ref().and_then(|seed| seed.data.first_chunk()).map_or(0, |&seed| u64::from_le_bytes(seed));
-    let choices = checked.call.choices.clone();
-    let interpreter = Interpreter { formula, order, arguments, cols, pairs, is_double, seed, choices };
+    let interpreter = Interpreter { formula, order, arguments, cols, pairs, is_double, call: checked.call };
 
     let blank = checked.outputs.iter().flatten().map(|described| Tensor::zeros(described.dtype, &described.shape));
     let mut results = blank.collect::<Result<Vec<_>>>()?;
@@ -150,8 +145,7 @@ impl Interpreter<'_> {
             Node::Constant(bits) => to.push(f64::from_bits(*bits)),
             Node::Cols => to.push(self.cols as f64),
             &Node::Uniform(place) => {
-                let row = self.choices.as_ref().map_or(row as u32, |choices| choices.at(row) as u32);
-                let key = RowKey::new(self.seed, place, row);
+                let key = row_key(self.call, place, row);
                 to.extend(cols.map(|col| f64::from(key.uniform(col as u32))));
             }
             &Node::Input { index, half } => match &self.arguments[index] {

@@ -13,9 +13,10 @@ use std::ops::Range;
 use program::Memory;
 pub use program::execute;
 
-use crate::call::{Checked, LowRank, Operands, group_ends};
+use crate::call::{Checked, LowRank, Operands, Side, group_ends};
 use crate::common::environment::Environment;
 use crate::common::error::refuse;
+use crate::ir::random::RowKey;
 use crate::program::Program;
 use crate::{Call, Error, Result, Tensor};
 
@@ -48,8 +49,7 @@ fn run_stage(call: &Call<&[u8]>) -> Result<Vec<(String, Tensor)>> {
         || match &call.operands {
             Operands::Stored(stored) => interpret::run(&checked, stored, &groups),
             Operands::Linear { x, w } => {
-                let [of_x, of_w] = checked.formats;
-                let (x, w) = (formats::activations(x, of_x, &groups)?, formats::weights(w, of_w)?);
+                let (x, w) = (formats::activations(call, x)?, formats::weights(call, w)?);
                 let mut product = product::linear(&x.view(), &w.view(), &groups)?;
                 if let Some(LowRank { rows, cols }) = &call.low_rank {
                     let (first, second) = (product.view(), product::linear(rows, cols, &groups)?);
@@ -58,8 +58,9 @@ fn run_stage(call: &Call<&[u8]>) -> Result<Vec<(String, Tensor)>> {
                 interpret::run(&checked, &product.view(), &groups)
             }
             Operands::Wgrad { dy, x } => {
-                let [of_dy, of_x] = checked.formats;
-                let (dy, x) = (formats::along_rows(dy, of_dy, &groups)?, formats::along_rows(x, of_x, &groups)?);
+                let dy = formats::summed(&checked, Side::B, dy, &groups)?;
+                let x = formats::summed(&checked, Side::A, x, &groups)?;
+                let groups = formats::summed_groups(call, &groups);
                 let stacked: Vec<_> = (1..=sizes.groups).map(|group| group * sizes.k).collect();
                 interpret::run(&checked, &product::wgrad(&dy.view(), &x.view(), &groups)?.view(), &ranges(&stacked))
             }
@@ -73,6 +74,12 @@ pub(crate) fn borrowed<D: AsRef<[u8]>>(call: &Call<D>) -> Result<Call<&[u8]>> {
         refuse!(Argument, "the matrices on the host are listed; expected one stack");
     }
     call.try_map(|name, tensor| Ok(tensor.readable(name)?.view()))
+}
+
+/// The key of a row's random numbers at one place.
+fn row_key(call: &Call<&[u8]>, place: u32, row: usize) -> RowKey {
+    let seed = call.seed.as_ref().and_then(|seed| seed.data.first_chunk()).map_or(0, |&seed| u64::from_le_bytes(seed));
+    RowKey::new(seed, place, call.choices.as_ref().map_or(row as u32, |choices| choices.at(row) as u32))
 }
 
 fn ranges(ends: &[usize]) -> Vec<Range<usize>> {

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use super::View;
 use crate::common::error::refuse;
 use crate::program::{Bindings, BufferId, Combine, Op, Program, Route};
-use crate::quant::{self, Quantized};
+use crate::quant;
 use crate::{DType, Result, Tensor};
 
 /// Runs a program on arguments like those that it was built for, and gives its results.
@@ -54,11 +54,13 @@ impl<'a> Memory<'a> {
             }
             Op::Route(route) => self.route(route)?,
             Op::Combine(combine) => vec![self.combine(combine)?],
-            Op::Quantize { x, tensor_scale, to } => {
-                let tensor_scale = tensor_scale.as_ref().map(|scale| self.view(scale));
-                let Quantized { values, scales, tensor_scale, .. } =
-                    quant::quantize(&self.view(x), to.format, tensor_scale.as_ref())?;
-                [values, scales].into_iter().chain(tensor_scale).collect()
+            Op::Quantize { x, recipe, tensor_scale, transposed, .. } => {
+                let (tensor_scale, mut parts) = (tensor_scale.as_ref().map(|scale| self.view(scale)), Vec::new());
+                for x in [self.view(x)].into_iter().chain(transposed.as_ref().map(|_| self.view(x).transposed())) {
+                    let quantized = quant::quantize_by(&x, *recipe, tensor_scale.as_ref())?;
+                    parts.extend(quantized.into_parts("").map(|(_, part)| part));
+                }
+                parts
             }
             Op::Dequantize { from, to } => {
                 vec![quant::dequantize(&from.try_map("", &mut |_, part| Ok(self.view(part)))?, to.dtype)?]

@@ -77,6 +77,14 @@ impl Formula {
         apart
     }
 
+    /// The same with one more output at the end: what a bf16 tensor holds of the output with this index.
+    pub fn repeating_as_bf16(&self, index: usize) -> Self {
+        let (mut repeating, Output { name, axes, values, .. }) = (self.clone(), &self.outputs[index]);
+        let values = values.iter().map(|&value| repeating.graph.apply(Op::AsBf16, &[value])).collect();
+        repeating.outputs.push(Output::new(self.names().fresh(name), *axes, None, values));
+        repeating
+    }
+
     /// The same with the product as a last output, for the backward pass to read.
     pub fn keeping_product(&self) -> Self {
         let (mut keeping, axes) = (self.clone(), self.inputs[0].axes);

@@ -11,7 +11,7 @@ use crate::codegen::layout::{Address, Layout};
 use crate::codegen::parameters::{self, Argument as Field};
 use crate::codegen::{Form, KernelKey, Shape};
 use crate::program::Scatter;
-use crate::quant::Quantized;
+use crate::quant::{Quantized, Recipe};
 use crate::{Call, Reduce, Result, Tensor};
 
 /// `outputs` are in the order of [`Call::outputs`].
@@ -61,7 +61,7 @@ struct Destination<'a> {
     name: &'a str,
     /// As the kernel writes it. One that is quantised afterwards lies in the workspace.
     tensor: Tensor<Address>,
-    quantized: Option<(Quantized<Address>, Option<GivenScale>)>,
+    quantized: Option<(Quantized<Address>, Recipe, Option<GivenScale>)>,
 }
 
 fn destinations<'a>(
@@ -73,7 +73,7 @@ fn destinations<'a>(
     let mut placed = |layout: &Tensor<()>| layout.with_data(*outputs.next().expect("each output has an address"));
     for (index, (output, layout)) in checked.call.epilogue.outputs().iter().zip(&checked.outputs).enumerate() {
         let (name, Some(layout)) = (output.name.as_str(), layout) else { continue };
-        let Some(parts) = &checked.quantized[index] else {
+        let (Some(parts), Some(recipe)) = (&checked.quantized[index], checked.output_recipe(index)) else {
             all.push(Destination { name, tensor: placed(layout), quantized: None });
             continue;
         };
@@ -90,7 +90,7 @@ fn destinations<'a>(
         let to = parts.try_map("", &mut |_, part| Ok(placed(part)))?;
         let is_fused = legalizer.plan.epilogue.quantized.stores.iter().any(|store| store.index == all.len());
         let tensor = layout.with_data(if is_fused { to.values.data } else { legalizer.workspace.take(layout.span()) });
-        all.push(Destination { name, tensor, quantized: Some((to, given)) });
+        all.push(Destination { name, tensor, quantized: Some((to, recipe, given)) });
     }
     Ok(all)
 }
@@ -123,10 +123,10 @@ fn arguments(
     });
     let aux: Vec<_> = aux.collect();
     for (index, Destination { name, tensor, quantized }) in outputs.iter().enumerate() {
-        if let Some((to, given)) =
+        if let Some((to, recipe, given)) =
             quantized.as_ref().filter(|_| epilogue.quantized.stores.iter().all(|store| store.index != index))
         {
-            legalizer.converter(true).quantize(&Source::whole(name, tensor), to, given.as_ref())?;
+            legalizer.converter(true).quantize(&Source::whole(name, tensor, *recipe), to, given.as_ref())?;
         }
     }
 
@@ -139,8 +139,8 @@ fn arguments(
             }
             Field::Destination(at) => {
                 let Destination { name, quantized, .. } = &outputs[epilogue.quantized.stores[at].index];
-                let (to, given) = quantized.as_ref().expect("the kernel quantises only what has a format");
-                quantized::destination(name, to, given.as_ref())?
+                let (to, recipe, given) = quantized.as_ref().expect("the kernel quantises only what has a format");
+                quantized::destination(name, to, *recipe, given.as_ref())?
             }
             Field::Broadcast(at) => match read(epilogue.broadcasts[at]).map(|layout| legalizer.paired(layout, false)) {
                 Ok(Layout { address, line, col, .. }) => {
@@ -153,10 +153,7 @@ fn arguments(
                 let output = legalizer.paired(written(reduced.output), true);
                 rounds.add(reduced, plan.reduce().unwrap_or(Reduce::Slots), shape, &output, legalizer).into()
             }
-            Field::Random => {
-                let [seed, rows] = [&checked.call.seed, &checked.call.choices].map(|given| Some(given.as_ref()?.data));
-                record! { seed, rows }
-            }
+            Field::Random => operands::random(checked.call),
             Field::LowRank => operands::low_rank(legalizer, checked)?,
         };
         fields.push((name, value));

@@ -13,11 +13,11 @@ mod routing;
 
 pub use kernel::Kernel;
 
-use crate::call::Checked;
+use crate::call::{Checked, Side};
 use crate::codegen::abi::{Packed, Value};
 use crate::codegen::helpers::Helper;
 use crate::codegen::layout::{Address, Workspace};
-use crate::codegen::{KernelKey, Shape, cost};
+use crate::codegen::{KernelKey, Shape, Written, cost};
 use crate::common::environment::Environment;
 use crate::program::{BufferId, Op, Program, Scatter};
 use crate::quant::Quantized;
@@ -72,11 +72,12 @@ impl Target<'_> {
         program.fuse_gathers(|call, source| self.gathers(call, &buffers.tensor(source)));
         program.fuse_routed_copy(|copy| routing::can_copy(copy, buffers));
         program.fuse_scatters();
+        program.fuse_quantizers(|call| self.quantizes_last_output(call))?;
         program.ops.iter().map(|op| self.op(op, buffers)).collect()
     }
 
     /// Whether a GEMM can gather its rows, and gains by it. It copies them 16 bytes at a time, and counts the source's
-    /// bytes in 31 bits.
+    /// bytes in 31 bits. A pass that quantises them always gains. `dw2` loses more than the copy costs.
     fn gathers(&self, call: &Call<BufferId>, source: &Tensor<Address>) -> bool {
         let is_addressable =
             source.data.is_aligned() && source.is_dense(0) && (1..1_000_000_000).contains(&source.count());
@@ -89,8 +90,17 @@ impl Target<'_> {
         is_addressable
             && source.dtype.size() == 2
             && source.shape[1].is_multiple_of(8)
-            && matches!(call.kernel(), crate::Kernel::Fc1 | crate::Kernel::Dw1)
+            && (call.recipe(Side::B).is_some() || matches!(call.kernel(), crate::Kernel::Fc1 | crate::Kernel::Dw1))
             && Checked::new(call, self.environment).is_ok_and(pays)
+    }
+
+    /// Whether a call's kernel can write its last output quantised, without a second kernel.
+    fn quantizes_last_output(&self, call: &Call<BufferId>) -> bool {
+        let key = Checked::new(call, self.environment).and_then(|checked| KernelKey::of(&checked, self.arch));
+        key.is_ok_and(|key| {
+            matches!(key.outputs.last(), Some(Some(Written::Quantized(_))))
+                && Kernel::planned(&call.epilogue, key).is_ok()
+        })
     }
 
     fn op(&self, op: &Op, buffers: Buffers) -> Result<LoweredOp> {
@@ -106,11 +116,17 @@ impl Target<'_> {
             }
             Op::Route(route) => steps.push(routing::route(route, buffers, self)?),
             Op::Combine(combine) => steps.extend(routing::combine(combine, buffers)),
-            Op::Quantize { x, tensor_scale, to } => {
+            Op::Quantize { x, recipe, tensor_scale, to, transposed } => {
                 let (backend, x) = (backend::select(self.arch, self.environment.backend)?, buffers.tensor(x));
                 let given = tensor_scale.as_ref().map(|scale| quantized::GivenScale::Tensor(buffers.tensor(scale)));
                 let mut converter = convert::Converter { backend, workspace: &mut workspace, steps: &mut steps };
-                converter.quantize(&convert::Source::whole("x", &x), &buffers.quantized(to)?, given.as_ref())?;
+                let (source, to) = (convert::Source::whole("x", &x, *recipe), buffers.quantized(to)?);
+                match transposed {
+                    Some(transposed) => {
+                        converter.quantize_both_ways(&source, [&to, &buffers.quantized(transposed)?])?
+                    }
+                    None => converter.quantize(&source, &to, given.as_ref())?,
+                }
             }
             Op::Dequantize { from, to } => {
                 steps.extend(convert::dequantize(&buffers.quantized(from)?, &buffers.tensor(to))?)

@@ -9,7 +9,7 @@ use crate::codegen::layout::{ALIGNMENT, Address, Layout};
 use crate::codegen::{Form, Shape, cost};
 use crate::common::error::refuse;
 use crate::quant::Quantized;
-use crate::{Operand, Pairs, Result, Tensor};
+use crate::{Call, Operand, Pairs, Result, Tensor};
 
 /// One operand: its elements or its packed values, and then its scales.
 type Ready = (Layout, Option<Quantized<Address>>);
@@ -34,7 +34,7 @@ pub fn lower(
     if let Some(ids) = checked.call.chosen.as_ref().filter(|_| plan.key.small_batch) {
         fields.push(("prefetch", prefetch(ids, &layouts[0], shape, checked.call.group_offsets.is_none())));
     }
-    if let Some(Gather { side, index }) = checked.call.gather.as_ref().filter(|_| plan.key.gathers.is_some()) {
+    if let Some(Gather { side, index, .. }) = checked.call.gather.as_ref().filter(|_| plan.key.gathers.is_some()) {
         let Layout { address, col, dtype, .. } = layouts[*side as usize];
         fields.push(("gathered", record! { data: address, index: index.data, pitch: col.extent * dtype.size() }));
     } else if plan.key.is_quantized() {
@@ -59,6 +59,12 @@ pub fn low_rank(legalizer: &mut Legalizer, checked: &Checked<Address>) -> Result
         rows: of_rows.address, cols: of_cols.address, quads: rows.shape[1].div_ceil(QUAD),
         row_pitch: of_rows.line.stride / QUAD, col_pitch: of_cols.col.stride / QUAD, group_pitch: of_cols.batch.stride / QUAD,
     })
+}
+
+/// The kernel's `Random`.
+pub fn random(call: &Call<Address>) -> Value {
+    let [seed, rows] = [&call.seed, &call.choices].map(|given| Some(given.as_ref()?.data));
+    record! { seed, rows }
 }
 
 /// The kernel's `Prefetch`: a piece of one of the first token's experts for each block. It fetches nothing unless the
@@ -107,9 +113,8 @@ impl Readier<'_, '_> {
     }
 
     fn plain(&mut self, side: Side, tensor: &Tensor<Address>) -> Result<Ready> {
-        let is_summed = self.form == Form::Wgrad;
-        let is_weights = side == Side::A && !is_summed;
-        let Some(format) = self.legalizer.plan.key.formats[side as usize] else {
+        let (call, is_weights) = (self.checked.call, side == Side::A && self.form != Form::Wgrad);
+        let Some(recipe) = call.recipe(side) else {
             let layout = match is_weights {
                 true => self.legalizer.grouped(
                     self.weights(tensor),
@@ -117,15 +122,17 @@ impl Readier<'_, '_> {
                     self.form == Form::Rows { n_major: false },
                     false,
                 ),
-                false => self.legalizer.mapped(Layout::matrix(tensor), tensor.dtype, false, false),
+                false => self.legalizer.mapped(Layout::matrix(tensor), self.legalizer.plan.key.dtype, false, false),
             };
             return Ok((layout, None));
         };
-        let index =
-            self.checked.call.gather.as_ref().filter(|gather| gather.side == side).map(|gather| gather.index.data);
-        let source =
-            Source { name: self.name(side), tensor, groups: self.groups.filter(|_| !is_weights), index, is_summed };
-        let quantized = quantized::in_workspace(&mut self.legalizer.workspace, format, source.extents()?, is_summed)?;
+        let source = Source {
+            groups: self.groups.filter(|_| !is_weights),
+            gather: call.gather.as_ref().filter(|gather| gather.side == side),
+            random: call.rounding_place(side).map(|place| (random(call), place)),
+            ..Source::whole(self.name(side), tensor, recipe)
+        };
+        let quantized = source.in_workspace(&mut self.legalizer.workspace)?;
         if self.checked.sizes.groups > 0 {
             self.legalizer.converter(false).quantize(&source, &quantized, None)?;
         }

@@ -2,9 +2,9 @@
 
 use crate::codegen::abi::{Value, record};
 use crate::codegen::helpers::QUANTIZE_SIDE;
-use crate::codegen::layout::{ALIGNMENT, Address, Dimension, Workspace};
+use crate::codegen::layout::{Address, Dimension};
 use crate::common::error::refuse;
-use crate::quant::{Format, Quantized};
+use crate::quant::{self, Format, Quantized, Recipe};
 use crate::{Result, Tensor};
 
 /// The last two dimensions, and all before them as one. A single element has no stride.
@@ -42,65 +42,48 @@ fn stride_of(name: &str, tensor: &Tensor<Address>) -> Result<usize> {
     Ok(stack(name, &column)?[0].stride)
 }
 
-/// Room for a quantised tensor that only kernels see. Its lines are padded to 16 bytes. Where a GEMM reads only one
-/// block's scales at a time, those of neighbouring lines are neighbours.
-pub fn in_workspace(
-    workspace: &mut Workspace,
-    format: Format,
-    [matrices, lines, length]: [usize; 3],
-    is_summed: bool,
-) -> Result<Quantized<Address>> {
-    let per_byte = format.parts().0.per_byte();
-    let padded = length.next_multiple_of(ALIGNMENT * per_byte);
-    let mut layout = Quantized::layout("the operand", format, &[matrices, lines, padded])?;
-    layout.scales =
-        Quantized::layout("the operand", format, &[matrices, lines, length.next_multiple_of(per_byte)])?.scales;
-    if let [matrices, lines, blocks] = layout.scales.shape[..]
-        && (is_summed || format.is_promoted())
-    {
-        layout.scales = Tensor::new((), layout.scales.dtype, &[matrices, blocks, lines]).transposed();
-    }
-    layout.try_map("", &mut |_, part| Ok(part.with_data(workspace.take(part.span().next_multiple_of(ALIGNMENT)))))
-}
-
 /// The matrices that a weight gradient's quantised operand has: see `codegen/templates/quantized/operands.cu`.
 pub fn grouped_matrices(rows: usize, groups: usize) -> usize {
     rows / QUANTIZE_SIDE + groups
 }
 
-/// A kernel's `Scales`.
+/// A kernel's `Scales`. A tensor scale with as many dimensions as the values has one for each line.
 pub fn scales(name: &str, quantized: &Quantized<Address>) -> Result<Value> {
-    let Quantized { format, scales, tensor_scale, .. } = quantized;
+    let Quantized { format, values, scales, tensor_scale } = quantized;
     if scales.span() > u32::MAX as usize - 8 {
         refuse!(Argument, "the scales of `{name}` span {} bytes; the limit is 4 GiB", scales.span());
     }
     let is_empty = scales.count() == 0;
     let [matrix, line, block] = stack(name, scales)?.map(|dimension| if is_empty { 0 } else { dimension.stride });
-    let (tensor_stride, half_stride) = match tensor_scale {
+    let (tensor_stride, half_stride, line_stride) = match tensor_scale {
         Some(pairs) if quantized.scales_halves() => {
             let mut firsts = pairs.clone();
             firsts.shape.pop();
             let half_stride = firsts.strides.pop().unwrap_or(0);
-            (stride_of(name, &firsts)?, half_stride)
+            (stride_of(name, &firsts)?, half_stride, 0)
         }
-        Some(scale) => (stride_of(name, scale)?, 0),
-        None => (0, 0),
+        Some(of_lines) if of_lines.shape.len() == values.shape.len() => {
+            let [matrix, line, _] = stack(name, of_lines)?;
+            (matrix.stride, 0, line.stride)
+        }
+        Some(scale) => (stride_of(name, scale)?, 0, 0),
+        None => (0, 0, 0),
     };
     Ok(record! {
         data: if is_empty { Address::Zeros } else { scales.data },
         of_tensor: tensor_scale.as_ref().map(|scale| scale.data),
         matrix,
         line,
-        // A weight gradient counts its blocks on through the next matrices.
-        block: if matches!(scales.shape[..], [_, _, 1]) && format.run().is_some() { matrix } else { block },
+        block,
         shift: if *format == Format::Fp8Block128x128 { 7u32 } else { 0 },
         tensor_stride,
         half_stride,
+        line_stride,
     })
 }
 
 /// A kernel's `Destination`.
-pub fn destination(name: &str, to: &Quantized<Address>, given: Option<&GivenScale>) -> Result<Value> {
+pub fn destination(name: &str, to: &Quantized<Address>, recipe: Recipe, given: Option<&GivenScale>) -> Result<Value> {
     let [matrix, line, _] = stack(name, &to.values)?;
     let given = match given {
         Some(GivenScale::Tensor(tensor)) => {
@@ -109,5 +92,6 @@ pub fn destination(name: &str, to: &Quantized<Address>, given: Option<&GivenScal
         Some(&GivenScale::Number(number)) => record! { data: None, number, stride: 0u32 },
         None => Value::Zeros,
     };
-    Ok(record! { packed: to.values.data, matrix: matrix.stride, pitch: line.stride, scales: scales(name, to)?, given })
+    let (scales, carry) = (scales(name, to)?, quant::carry(recipe));
+    Ok(record! { packed: to.values.data, matrix: matrix.stride, pitch: line.stride, scales, given, carry })
 }

@@ -110,7 +110,7 @@ impl<'a> Activation<'a> {
         let mut statistics = Statistics::new();
         let outputs = self.run(b, role, call, &mut statistics)?;
         for (fingerprint, statistic) in statistics.into_iter().filter(|_| saves) {
-            b.last.push((self.saved_prefix() + &fingerprint, statistic, Some(self.rows_per_row())));
+            b.last.push((self.saved_prefix() + &fingerprint, statistic.into(), Some(self.rows_per_row())));
         }
         Ok(outputs.into_iter().map(|(_, output)| output).collect())
     }
@@ -209,7 +209,7 @@ impl<'a> Activation<'a> {
             let search =
                 call.epilogue.derived(call.epilogue.formula().nan_search(&checked.present(), &checked.wanted()));
             let line = b.output_of("search for NaN", call.clone().with_epilogue(search))?;
-            b.last.push((format!("nan.{}", self.scope), line, None));
+            b.last.push((format!("nan.{}", self.scope), line.into(), None));
         }
         b.program.call_knowing(role, call, statistics)
     }

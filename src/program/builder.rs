@@ -1,10 +1,10 @@
 //! Appends operations to a program, checking each and giving its outputs new buffers.
 
 use super::{Binding, Bindings, BufferId, Combine, Layer, Op, Program, Wanted};
-use crate::call::{Argument, Checked};
+use crate::call::{Argument, Checked, Side};
 use crate::common::environment::Environment;
 use crate::common::error::refuse;
-use crate::quant::{self, Precision, Quantized};
+use crate::quant::{self, Precision, Quantized, Recipe};
 use crate::{Along, Axes, Call, DType, Kernel, Operand, Options, Result, Tensor};
 
 /// A tensor inside a program.
@@ -116,7 +116,7 @@ pub struct Builder<'a> {
     pub arguments: &'a Bindings<BufferId>,
     pub wanted: &'a [Wanted],
     /// Results that follow all others, each with its rows for each row of the first argument.
-    pub last: Vec<(String, Symbol, Option<usize>)>,
+    pub last: Vec<(String, Binding<BufferId>, Option<usize>)>,
 }
 
 impl<'a> Builder<'a> {
@@ -126,6 +126,15 @@ impl<'a> Builder<'a> {
 
     pub fn scheduled(&self, kernel: Kernel, call: Call<BufferId>) -> Call<BufferId> {
         call.with_options(Options { kernel: Some(kernel), ..self.layer.options.clone() })
+    }
+
+    /// Says which operand of a GEMM is a gradient, and passes the seed if it is rounded stochastically. Gives whether so.
+    pub fn round_gradient(&self, call: &mut Call<BufferId>, side: Side) -> Result<bool> {
+        call.gradient = Some(side);
+        if call.recipe(side).is_some_and(Recipe::is_stochastic) {
+            call.seed = self.arguments.optional("seed")?.cloned();
+        }
+        Ok(call.seed.is_some())
     }
 
     /// The first output of a call that gives it unquantised.
@@ -182,6 +191,7 @@ impl<'a> Builder<'a> {
         call.group_offsets = offsets(&out);
         let mut call = self.scheduled(kernel, call.output("dw", Some(*dtype)));
         call.options.precision = precision;
+        self.round_gradient(&mut call, if *transposed { Side::A } else { Side::B })?;
         let dw = self.output_of(kernel.word(), call)?;
         let Some(given) = &out else {
             self.program.result(name, if *transposed { dw.transposed() } else { dw }, None);

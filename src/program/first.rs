@@ -73,7 +73,7 @@ impl FirstGemm {
             let mut call = gate.linear(b, Kernel::Fc1, &Epilogue::linear(), x, saves)?;
             call.chosen = chosen.clone();
             let product = b.output_of("gate", call.output("y", Some(dtype_of(&x.1))))?;
-            b.last.extend(saves.map(|_| ("gate".to_owned(), product.clone(), saves)));
+            b.last.extend(saves.map(|_| ("gate".to_owned(), product.clone().into(), saves)));
             inputs.extend(epilogue.inputs().last().map(|input| (input.name.as_str(), product)));
         }
         let mut call = self.weight.linear(b, Kernel::Fc1, epilogue, x, saves)?;

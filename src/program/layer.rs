@@ -9,7 +9,7 @@ use crate::quant::Format;
 use crate::{DType, Epilogue, Kernel, Options, Result, Tensor};
 
 /// An operation, and the names of its arguments. The inputs of the activation are called `act.NAME`, those
-/// of a [second epilogue](Layer::with_post) `post.NAME`, and the seed of `uniform()` is `seed`.
+/// of a [second epilogue](Layer::with_post) `post.NAME`, and the seed of `uniform()` and of stochastic rounding is `seed`.
 ///
 /// Weights `W` may have a low-rank adapter, `W.a`, `W.b` and `W.scale`, and then stand for `W + scale * b @ a`. If
 /// there are weights `w.gate` or `w1.gate`, they are the first half of a pair, and `w` or `w1` the second.
@@ -32,7 +32,8 @@ pub enum Operation {
     /// One GEMM of `Mlp`'s step. `fc2` reads `h`; `dact` reads `dy`, `w2` and `product`, and may be asked for `product`'s
     /// gradient and for `h`; `dx` reads `dc` and `w1`; `dw1` reads `dc` and `x`, and `dw2` reads `dy` and `h`.
     Gemm(Kernel),
-    /// The first argument in this format, with any `tensor_scale`.
+    /// The first argument in this format, with any `tensor_scale`. Under a precision whose weights have the format, it is
+    /// quantised as they are.
     Quantize(Format),
     /// The first argument, which is quantised, in this type.
     Dequantize(DType),
@@ -80,6 +81,8 @@ pub struct Layer {
     /// As it was given, and with `bias2` and the routing weight.
     pub(super) post: Option<(Epilogue, Epilogue)>,
     pub(super) searches_for_nan: bool,
+    /// The weights whose transposes a training pass saves.
+    pub(super) transposes: Vec<String>,
     pub(crate) options: Options,
 }
 
@@ -87,7 +90,7 @@ impl Layer {
     /// The activation's `schedule` blocks apply to every kernel of the layer, under any in `options`.
     pub fn new(operation: Operation, act: &Epilogue, mut options: Options) -> Self {
         options.schedule = Some(Arc::new(options.schedule.unwrap_or_default().over(act.schedule())));
-        Self { operation, act: act.clone(), post: None, searches_for_nan: false, options }
+        Self { operation, act: act.clone(), post: None, searches_for_nan: false, transposes: Vec::new(), options }
     }
 
     /// Makes `Mlp` or `Moe` compute `prob * post(act(x @ w1.T + bias1) @ w2.T + bias2)`.
@@ -121,6 +124,12 @@ impl Layer {
     /// [line](Epilogue::quote) on which numbers became a NaN that reached a result. The search runs a GEMM again.
     pub fn searching_for_nan(self) -> Self {
         Self { searches_for_nan: true, ..self }
+    }
+
+    /// Under block FP8, makes a training pass quantise each of these `weights` together with its transpose, which becomes
+    /// the further result `NAME.mT`. That spares the backward a pass over the weights, and holds a byte for each until then.
+    pub fn saving_transposes(self, weights: &[impl AsRef<str>]) -> Self {
+        Self { transposes: weights.iter().map(|name| name.as_ref().to_owned()).collect(), ..self }
     }
 
     /// Checks the arguments, of which only the types and layouts matter, and builds a pass.

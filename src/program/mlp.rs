@@ -7,7 +7,7 @@ use super::moe::{Routing, column};
 use super::weight::{Backward, Rows, Weight};
 use super::{BufferId, Operation, single};
 use crate::call::Argument;
-use crate::quant::Precision;
+use crate::quant::{Precision, Recipe, Role};
 use crate::{Along, Call, DType, Epilogue, Kernel, Operand, Result, Tensor};
 
 /// With `routing`, the argument `tokens` and the result `y` have a row for each token.
@@ -139,8 +139,8 @@ impl<'a> Mlp<'a> {
 
     /// `h`, the activation's further outputs, and the product if it is saved.
     ///
-    /// `h` is written in the activation's format, or else in the precision's. NVFP4's tensor scale is not known until
-    /// all of `h` is, so in that precision `fc2` quantises it. It also does so if an adapter reads `h` as it is.
+    /// `h` is written in the activation's format, or else in the precision's. NVFP4's second scale is not known until
+    /// all of a row is, so in that precision `fc2` quantises it. It also does so if an adapter reads `h` as it is.
     fn fc1(&self, b: &mut Builder, x: Rows, saves: bool) -> Result<Vec<Operand<BufferId>>> {
         let epilogue = if saves { self.act.epilogue.keeping_product() } else { self.act.epilogue.clone() };
         let (dtype, chosen) = (dtype_of(&x.1), self.chosen(b)?);
@@ -149,8 +149,9 @@ impl<'a> Mlp<'a> {
         let call = self.w1.forward(b, &epilogue, &x, chosen, saves_more.then_some(self.act.rows_per_row()))?;
         let (h, further) = epilogue.outputs().split_first().expect("an epilogue has an output");
         let usual = b.layer.options.precision.map(Precision::activations).filter(|format| !format.has_tensor_scale());
-        let call = match h.format.or(usual.filter(|_| !self.w2.has_adapter(b))) {
-            Some(format) => call.quantized_output(&h.name, format),
+        let usual = usual.filter(|_| !self.w2.has_adapter(b)).map(|format| Recipe { format, role: Role::Rows });
+        let call = match h.format.map(Recipe::from).or(usual) {
+            Some(recipe) => call.output_by(&h.name, recipe),
             None => call.output(&h.name, Some(dtype)),
         };
         let call = further.iter().fold(call, |call, output| call.output(&output.name, None));
@@ -171,7 +172,7 @@ impl<'a> Mlp<'a> {
         let outputs = post.forward(b, if saves { "fc2" } else { "fc2, forward only" }, call, saves)?;
         let mut outputs = outputs.iter().filter_map(Operand::plain).cloned();
         let y = outputs.next().expect("`post` has an output without a format");
-        b.last.extend(outputs.map(|product| ("product2".to_owned(), product, Some(post.rows_per_row()))));
+        b.last.extend(outputs.map(|product| ("product2".to_owned(), product.into(), Some(post.rows_per_row()))));
         Ok(y)
     }
 

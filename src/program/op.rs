@@ -1,7 +1,7 @@
 //! The operations that programs are made of.
 
 use super::BufferId;
-use crate::quant::Quantized;
+use crate::quant::{Quantized, Recipe};
 use crate::{Call, Tensor};
 
 #[derive(Clone, Debug)]
@@ -17,8 +17,11 @@ pub enum Op {
     Combine(Combine),
     Quantize {
         x: Tensor<BufferId>,
+        recipe: Recipe,
         tensor_scale: Option<Tensor<BufferId>>,
         to: Quantized<BufferId>,
+        /// The same of `x`'s transpose, in a format whose blocks are square.
+        transposed: Option<Quantized<BufferId>>,
     },
     Dequantize {
         from: Quantized<BufferId>,
@@ -82,6 +85,10 @@ impl Combine {
 }
 
 impl Op {
+    pub fn call(&self) -> Option<&Call<BufferId>> {
+        if let Self::Call { call, .. } = self { Some(call) } else { None }
+    }
+
     pub fn reads(&self) -> Vec<BufferId> {
         match self {
             Self::Call { call, scatter, .. } => {
@@ -105,7 +112,7 @@ impl Op {
                 ids([offs, prob, tokens, choices, rows].into_iter().chain(copy.as_ref().map(|copy| &copy.to)))
             }
             Self::Combine(Combine { to, .. }) | Self::Dequantize { to, .. } => vec![to.data],
-            Self::Quantize { to, .. } => ids(to.parts()),
+            Self::Quantize { to, transposed, .. } => ids([to].into_iter().chain(transposed).flat_map(Quantized::parts)),
         }
     }
 }

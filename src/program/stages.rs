@@ -76,11 +76,11 @@ fn find<'a>(known: &'a Statistics, fingerprint: &str) -> Option<&'a Symbol> {
     known.iter().find(|(other, _)| other == fingerprint).map(|(_, statistic)| statistic)
 }
 
-/// Asks the last stage for the `wanted` outputs, in the types and formats that the whole call has for them.
-fn asking_as(stage: Call<BufferId>, whole: &Checked<BufferId>, wanted: &[bool]) -> Call<BufferId> {
+/// Asks a call for the `wanted` outputs of the `whole` one that it comes from, in the same types and formats.
+pub(super) fn asking_as(stage: Call<BufferId>, whole: &Checked<BufferId>, wanted: &[bool]) -> Call<BufferId> {
     let outputs = whole.call.epilogue.outputs().iter().enumerate().filter(|&(at, _)| wanted[at]);
-    outputs.fold(stage, |stage, (at, output)| match &whole.quantized[at] {
-        Some(parts) => stage.quantized_output(&output.name, parts.format),
+    outputs.fold(stage, |stage, (at, output)| match whole.output_recipe(at) {
+        Some(recipe) => stage.output_by(&output.name, recipe),
         None => stage.output(&output.name, whole.outputs[at].as_ref().map(|layout| layout.dtype)),
     })
 }
@@ -99,5 +99,5 @@ pub fn first_stage<D: Clone>(call: &Call<D>) -> Result<Call<D>> {
 }
 
 fn calls(program: &Program) -> impl Iterator<Item = &Call<BufferId>> {
-    program.ops.iter().filter_map(|op| if let Op::Call { call, .. } = op { Some(&**call) } else { None })
+    program.ops.iter().filter_map(Op::call)
 }

@@ -4,16 +4,17 @@
 //! kernel adds the projection's product with `b` to its accumulators.
 
 use super::builder::{Builder, Symbol};
-use super::{Binding, BufferId, Wanted};
-use crate::call::Argument;
+use super::{Binding, BufferId, Op, Wanted};
+use crate::call::{Argument, Operands, Side};
 use crate::common::error::refuse;
-use crate::quant::Quantized;
+use crate::quant::{self, Format, Quantized};
 use crate::{Call, Epilogue, Kernel, Operand, Result};
 
 /// A GEMM's rows, and what errors call them.
 pub type Rows = (&'static str, Operand<BufferId>);
 
-/// The argument `NAME`, whose adapter is `NAME.a`, `NAME.b` and `NAME.scale`.
+/// The argument `NAME`, whose adapter is `NAME.a`, `NAME.b` and `NAME.scale`. A training pass may save its
+/// quantised transpose as `NAME.mT`.
 #[derive(Clone)]
 pub struct Weight {
     name: &'static str,
@@ -87,9 +88,37 @@ impl Weight {
         }
         let projected = self.project(b, kernel, x)?;
         if let (Some(projected), Some(_)) = (&projected, saves) {
-            b.last.push((self.part("projected"), projected.clone(), saves));
+            b.last.push((self.part("projected"), projected.clone().into(), saves));
         }
-        self.linear_after(b, kernel, epilogue, x, projected.as_ref())
+        let call = self.linear_after(b, kernel, epilogue, x, projected.as_ref())?;
+        if saves.is_some() && b.layer.transposes.iter().any(|name| name == self.name) {
+            return self.saving_transpose(b, call);
+        }
+        Ok(call)
+    }
+
+    /// Quantises the call's weights ahead of it, if that can give their transpose in the same pass.
+    fn saving_transpose(&self, b: &mut Builder, mut call: Call<BufferId>) -> Result<Call<BufferId>> {
+        let recipe = call.recipe(Side::A).filter(|recipe| recipe.format == Format::Fp8Block128x128);
+        let (Operands::Linear { w: Operand::Plain(w), .. }, Some(recipe)) = (&call.operands, recipe) else {
+            return Ok(call);
+        };
+        call.clone().with_epilogue(Epilogue::linear()).outputs()?; // so that errors name the weights
+        let layouts = [w.clone(), w.clone().transposed()].map(|w| quant::layout_for(&w, recipe, None));
+        let [to, transposed] = layouts.map(|layout| b.program.quantized(&layout?));
+        let (to, transposed) = (to?, transposed?);
+        b.last.push((self.part("mT"), transposed.clone().into(), None));
+        b.program.ops.push(Op::Quantize {
+            x: w.clone(),
+            recipe,
+            tensor_scale: None,
+            to: to.clone(),
+            transposed: Some(transposed),
+        });
+        if let Operands::Linear { w, .. } = &mut call.operands {
+            *w = to.into();
+        }
+        Ok(call)
     }
 
     /// The same for rows that have been projected.
@@ -101,8 +130,12 @@ impl Weight {
         (x_name, x): &Rows,
         projected: Option<&Symbol>,
     ) -> Result<Call<BufferId>> {
-        let (name, w) = (self.name, b.arguments.required(self.name)?.clone());
-        let w = if self.is_transposed { w.transposed() } else { w };
+        let name = self.name;
+        let w = match (self.is_transposed, b.arguments.get(&self.part("mT"))) {
+            (true, Some(saved)) => saved.clone(),
+            (true, None) => b.arguments.required(name)?.clone().transposed(),
+            (false, _) => b.arguments.required(name)?.clone(),
+        };
         if let (Some(precision), Binding::Operand(Operand::Plain(w))) = (b.layer.options.precision, &w) {
             Quantized::layout(name, precision.weights(), &w.shape)?; // the weights must have a form that can be kept
         }
@@ -116,7 +149,11 @@ impl Weight {
             let [_, cols] = self.factors(b)?;
             call = call.plus_low_rank(rows, cols);
         }
-        Ok(b.scheduled(kernel, call.named([x_name, name])))
+        let mut call = b.scheduled(kernel, call.named([x_name, name]));
+        if self.is_transposed && b.round_gradient(&mut call, Side::B)? {
+            call.choices = b.arguments.optional("route.choices")?.cloned();
+        }
+        Ok(call)
     }
 
     /// Starts the backward from the product's gradient. That is projected if the rows' gradient is wanted, or `a`'s.

@@ -24,15 +24,16 @@ use crate::lower::{LoweredOp, Target};
 use crate::program::{self, Bindings, Operation, Pass, Program, Wanted};
 use crate::{Options, Result, Tensor, jit};
 
-/// The pass; each wanted gradient's name, type and whether it is transposed; and the weights that have a `main_grad`.
-/// The last two tell a training pass which backward to compile with it.
-type Request<'py> = (PyBackedStr, Vec<(String, Bound<'py, PyAny>, bool)>, Vec<String>);
+/// The pass; each wanted gradient's name, type and whether it is transposed; the weights that have a `main_grad`; and
+/// those whose transposes are saved. The middle two tell a training pass which backward to compile with it.
+type Request<'py> = (PyBackedStr, Vec<(String, Bound<'py, PyAny>, bool)>, Vec<String>, Vec<String>);
 
 #[derive(PartialEq, Eq, Hash)]
 struct Key {
     layer: u64,
     pass: Pass,
     wanted: Vec<Wanted>,
+    transposes: Vec<String>,
     device: usize,
     strict: bool,
     searches: bool,
@@ -120,7 +121,8 @@ impl Layer {
         let arch = arch.parse()?;
         let target = Target { arch, sms: Target::ANY_SMS, environment: Environment::read()?, tuning: None };
         let misalignments: Vec<_> = Executable::misalignments(&arguments).collect();
-        let ops = target.lower(&mut build(&self.layers[0], pass, &arguments, &wanted)?, &misalignments)?;
+        let ops = target
+            .lower(&mut build(&self.layer(false, false, &request.3), pass, &arguments, &wanted)?, &misalignments)?;
         let kernels: Vec<_> = ops.iter().flat_map(LoweredOp::kernels).collect();
         let key = |cuda| Ok(jit::key(cuda, arch)?.to_string());
         Ok(py.detach(|| kernels.iter().map(|kernel| key(&kernel.cuda)).collect::<Result<_>>())?)
@@ -134,12 +136,13 @@ impl Layer {
         arguments: Vec<(String, Outline)>,
     ) -> PyResult<Vec<outline::Inferred<'py>>> {
         let (torch, (pass, wanted)) = (self.torch.get(), self.parse(&request)?);
-        let program = build(&self.layers[0], pass, &outline::bindings(torch, arguments)?, &wanted)?;
+        let program =
+            build(&self.layer(false, false, &request.3), pass, &outline::bindings(torch, arguments)?, &wanted)?;
         Ok(outline::results(py, torch, &program))
     }
 
     /// The results by name. `allocate` is called as `torch.empty_strided` would be, and `observer` after each
-    /// operation on a GPU. A saved product is taken out of `arguments` as soon as it can be freed. If it
+    /// operation on a GPU. A saved product or transpose is taken out of `arguments` as soon as it can be freed. If it
     /// `searches` for a NaN, the results end with what it found.
     #[allow(clippy::too_many_arguments)]
     fn run<'py>(
@@ -153,9 +156,9 @@ impl Layer {
         allocate: &Bound<'py, PyAny>,
         observer: Option<&Bound<'py, PyAny>>,
     ) -> PyResult<Bound<'py, PyDict>> {
-        let (py, torch, layer) = (device.py(), self.torch.get(), &self.layers[usize::from(strict)]);
-        let searching = searches.then(|| layer.clone().searching_for_nan());
-        let (layer, (pass, wanted)) = (searching.as_ref().unwrap_or(layer), self.parse(&request)?);
+        let (py, torch, (pass, wanted)) = (device.py(), self.torch.get(), self.parse(&request)?);
+        let (.., accumulated, transposes) = &request;
+        let layer = || self.layer(strict, searches, transposes);
         let keywords = PyDict::new(py);
         keywords.set_item(intern!(py, "device"), &device)?;
         let mut host = Host { torch, allocate, keywords, arguments, observer: None };
@@ -164,18 +167,26 @@ impl Layer {
 
         let results = match ordinal {
             // SAFETY: the reader has checked that these are host tensors with memory, and holds them.
-            None => unsafe { on_cpu::run(|stacked| build(layer, pass, stacked, &wanted), &arguments, &mut host) }?,
+            None => unsafe { on_cpu::run(|stacked| build(&layer(), pass, stacked, &wanted), &arguments, &mut host) }?,
             Some(device) => {
                 let mut signature = arguments.signature();
                 signature.extend(Executable::misalignments(&arguments).map(u64::from));
                 let environment = Environment::read()?;
-                let key =
-                    Key { layer: self.id, pass, wanted, device, strict, searches, environment, arguments: signature };
-                let found = executables().get(&key).filter(|executable| !executable.is_outdated()).cloned();
-                let executable = match (found, &request.2) {
-                    (Some(executable), _) => executable,
-                    (None, accumulated) => py.detach(|| compile(layer, key, &arguments, accumulated))?,
+                let transposes = transposes.clone();
+                let key = Key {
+                    layer: self.id,
+                    pass,
+                    wanted,
+                    transposes,
+                    device,
+                    strict,
+                    searches,
+                    environment,
+                    arguments: signature,
                 };
+                let found = executables().get(&key).filter(|executable| !executable.is_outdated()).cloned();
+                let executable =
+                    found.map_or_else(|| py.detach(|| compile(&layer(), key, &arguments, accumulated)), Ok)?;
                 let stream = Stream(torch.current_stream.bind(py).call1((device,))?.extract()?);
                 host.observer = observer.map(|observer| (observer, device, stream));
                 // SAFETY: the memory is that of live tensors on this GPU, which PyTorch's allocator reuses only in
@@ -190,7 +201,12 @@ impl Layer {
 }
 
 impl Layer {
-    fn parse(&self, (pass, wanted, _): &Request) -> PyResult<(Pass, Vec<Wanted>)> {
+    fn layer(&self, strict: bool, searches: bool, transposes: &[String]) -> program::Layer {
+        let layer = self.layers[usize::from(strict)].clone().saving_transposes(transposes);
+        if searches { layer.searching_for_nan() } else { layer }
+    }
+
+    fn parse(&self, (pass, wanted, ..): &Request) -> PyResult<(Pass, Vec<Wanted>)> {
         let pass = match &**pass {
             "inference" => Pass::Inference,
             "training" => Pass::Training,
@@ -226,7 +242,8 @@ impl<'py> Allocator for Host<'_, 'py> {
     }
 
     fn release(&mut self, argument: &str) -> PyResult<()> {
-        if matches!(argument, "product" | "product2") { self.arguments.del_item(argument) } else { Ok(()) }
+        let is_saved = matches!(argument, "product" | "product2") || argument.ends_with(".mT");
+        if is_saved { self.arguments.del_item(argument) } else { Ok(()) }
     }
 
     fn enqueued(&mut self, op: gpu::Enqueued) -> PyResult<()> {

@@ -58,6 +58,15 @@ impl Element {
         }
     }
 
+    /// One of the two numbers of this type round `value`, chosen by a `uniform` number so that the mean is `value`. It
+    /// saturates.
+    pub fn round_stochastically(self, value: f32, uniform: f32) -> f32 {
+        let magnitude = value.abs().clamp(0.0, self.largest());
+        let step = self.step_at(magnitude);
+        let steps = magnitude / step;
+        ((steps.floor() + f32::from(uniform < steps.fract())) * step).copysign(value)
+    }
+
     /// What the code in the low bits of `code` stands for.
     pub fn decode(self, code: u8) -> f32 {
         match self {
@@ -71,11 +80,15 @@ impl Element {
 
     /// The gap between the values with the exponent of this code.
     pub fn step(self, code: u8) -> f32 {
+        self.step_at(self.decode(code))
+    }
+
+    fn step_at(self, value: f32) -> f32 {
         let (least_exponent, mantissa_bits) = match self {
             Self::E4m3 => (-6, 3),
             Self::E2m1 => (0, 1),
         };
-        libm::ldexpf(1.0, libm::ilogbf(self.decode(code)).max(least_exponent) - mantissa_bits)
+        libm::ldexpf(1.0, libm::ilogbf(value).max(least_exponent) - mantissa_bits)
     }
 }
 
@@ -106,6 +119,17 @@ mod tests {
     fn ties_go_to_the_even_code() {
         let ties = [0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0];
         assert_eq!(ties.map(|tie| Element::E2m1.encode(tie)), [0, 2, 2, 4, 4, 6, 6]);
+    }
+
+    #[test]
+    fn stochastic_rounding_has_no_bias() {
+        for (value, neighbours) in [(0.125, [0.0, 0.5]), (-1.875, [-1.5, -2.0]), (2.75, [2.0, 3.0]), (5.5, [4.0, 6.0])]
+        {
+            let rounded = (0..64).map(|draw| Element::E2m1.round_stochastically(value, draw as f32 / 64.0));
+            assert!(rounded.clone().all(|each| neighbours.contains(&each)), "{value}");
+            assert_eq!(rounded.sum::<f32>() / 64.0, value);
+        }
+        assert_eq!([3.0, 7.0].map(|value| Element::E2m1.round_stochastically(value, 0.0)), [3.0, 6.0]);
     }
 
     #[test]

@@ -15,8 +15,10 @@
 mod block;
 mod element;
 mod format;
+pub(crate) mod hadamard;
 mod precision;
 mod quantized;
+mod recipe;
 mod scale;
 
 pub(crate) use element::Element;
@@ -24,8 +26,12 @@ pub use format::Format;
 pub use precision::Precision;
 pub use quantized::Quantized;
 pub(crate) use quantized::SUFFIXES;
-pub(crate) use scale::Scale;
+pub(crate) use recipe::{Recipe, Role, Scope};
+pub(crate) use scale::{Scale, carry};
 
+use std::iter::repeat_n;
+
+use self::block::Block;
 use crate::common::error::refuse;
 use crate::{DType, Result, Tensor};
 
@@ -35,9 +41,18 @@ use crate::{DType, Result, Tensor};
 /// `nvfp4` and `fp8_tensor` take a `tensor_scale`, and without one they compute one from all of `x`. `fp8_tensor` keeps
 /// it as its `scales`.
 pub fn quantize<D: AsRef<[u8]>>(x: &Tensor<D>, format: Format, tensor_scale: Option<&Tensor<D>>) -> Result<Quantized> {
-    let layout = layout_for(x, format, tensor_scale)?;
-    let given = tensor_scale.map(|given| usable(given, format)).transpose()?;
-    encode(&collected("x", x, |value| value as f32)?, &layout, given)
+    quantize_by(x, format.into(), tensor_scale)
+}
+
+/// The same by a recipe for stored tensors or for weights, or by one for rows in a format without a tensor scale.
+pub(crate) fn quantize_by<D: AsRef<[u8]>>(
+    x: &Tensor<D>,
+    recipe: Recipe,
+    tensor_scale: Option<&Tensor<D>>,
+) -> Result<Quantized> {
+    let layout = layout_for(x, recipe, tensor_scale)?;
+    let given = tensor_scale.map(|given| usable(given, recipe.format)).transpose()?;
+    encode(&collected("x", x, |value| value as f32)?, &layout, recipe, given, None)
 }
 
 /// The exact product of each value and its scales, rounded once to `dtype`.
@@ -71,12 +86,12 @@ fn scaled<D: AsRef<[u8]>>(quantized: &Quantized<D>, dtype: DType, meaning: fn(El
     Ok(wide)
 }
 
-/// The parts that [`quantize`] gives, if the types and shapes of its arguments fit.
-pub(crate) fn layout_for<D>(x: &Tensor<D>, format: Format, tensor_scale: Option<&Tensor<D>>) -> Result<Quantized<()>> {
+/// The parts that [`quantize_by`] gives, if the types and shapes of its arguments fit.
+pub(crate) fn layout_for<D>(x: &Tensor<D>, recipe: Recipe, tensor_scale: Option<&Tensor<D>>) -> Result<Quantized<()>> {
     if !matches!(x.dtype, DType::Bf16 | DType::F16 | DType::F32) {
         refuse!(Type, "`x` has type {}; expected bf16, f16 or f32", x.dtype);
     }
-    let mut layout = Quantized::layout("x", format, &x.shape)?;
+    let (format, mut layout) = (recipe.format, computed_layout(recipe, &x.shape)?);
     let Some(given) = tensor_scale else { return Ok(layout) };
     if !format.has_tensor_scale() {
         refuse!(Argument, "`tensor_scale` is given, but {format} has none; only nvfp4 and fp8_tensor take one");
@@ -86,7 +101,14 @@ pub(crate) fn layout_for<D>(x: &Tensor<D>, format: Format, tensor_scale: Option<
     Ok(layout)
 }
 
-/// The same for [`dequantize`].
+/// The parts where any tensor scale is computed. A GEMM's operand has one for each matrix.
+fn computed_layout(recipe: Recipe, shape: &[usize]) -> Result<Quantized<()>> {
+    let layout = Quantized::layout("x", recipe.format, shape)?;
+    let stack = if recipe.role == Role::Stored { &[] } else { &shape[..shape.len().saturating_sub(2)] };
+    Ok(Quantized { tensor_scale: layout.tensor_scale.as_ref().map(|_| Tensor::new((), DType::F32, stack)), ..layout })
+}
+
+/// The result of [`dequantize`], if its arguments fit.
 pub(crate) fn result_for<D>(quantized: &Quantized<D>, dtype: DType) -> Result<Tensor<()>> {
     if !dtype.is_float() {
         refuse!(Type, "`dtype` is {dtype}; expected bf16, f16, f32 or f64");
@@ -94,39 +116,73 @@ pub(crate) fn result_for<D>(quantized: &Quantized<D>, dtype: DType) -> Result<Te
     quantized.check().map(|()| Tensor::new((), dtype, &quantized.shape()))
 }
 
-/// What a GEMM sees of `x` in this format, as f32. Its last dimension may be odd, and `tensor_scale` may be NaN.
-pub(crate) fn rounded(x: &Tensor<&[u8]>, format: Format, tensor_scale: Option<Tensor>) -> Result<Tensor> {
-    let (mut numbers, mut shape) = (collected("x", x, |value| value as f32)?, x.shape.clone());
-    if let Some(k) = shape.last_mut().filter(|k| **k % 2 == 1) {
-        numbers = numbers.chunks(*k).flat_map(|row| row.iter().copied().chain([0.0])).collect();
-        *k += 1;
+/// A number in [0, 1) for each line and each place in it, by which values are rounded stochastically.
+pub(crate) type Uniform<'a> = &'a dyn Fn(usize, usize) -> f32;
+
+/// What a GEMM sees of the matrix or stack `x`, as f32. Its last dimension may be odd. If it is transformed, that
+/// dimension grows to whole blocks.
+pub(crate) fn rounded(x: &Tensor<&[u8]>, recipe: Recipe, uniform: Option<Uniform>) -> Result<Tensor> {
+    let (&k, lines) = x.shape.split_last().expect("a GEMM's operand has dimensions");
+    let padded = k.next_multiple_of(if recipe.is_transformed() { hadamard::LENGTH } else { 2 });
+    let mut numbers = collected("x", x, |value| value as f32)?;
+    if padded != k {
+        numbers = numbers.chunks(k).flat_map(|line| line.iter().copied().chain(repeat_n(0.0, padded - k))).collect();
     }
-    let quantized = encode(&numbers, &Quantized::layout("x", format, &shape)?, tensor_scale)?;
-    Ok(Tensor { shape: x.shape.clone(), ..dequantize(&quantized, DType::F32)? })
+    if recipe.is_transformed() {
+        numbers.as_chunks_mut().0.iter_mut().for_each(hadamard::transform);
+    }
+    // A line with a tensor scale of its own is a matrix of a stack.
+    let shape = [lines, if recipe.scope() == Some(Scope::Line) { &[1] } else { &[] }, &[padded]].concat();
+    let wide = dequantize(&encode(&numbers, &computed_layout(recipe, &shape)?, recipe, None, uniform)?, DType::F32)?;
+    let whole = Tensor::new(wide.data, DType::F32, &[lines, &[padded]].concat());
+    Ok(if recipe.is_transformed() { whole } else { Tensor { shape: x.shape.clone(), ..whole } })
 }
 
-/// The tensor scale that NVFP4 computes for `x`.
-pub(crate) fn tensor_scale_for(x: &Tensor<&[u8]>) -> Result<Tensor> {
-    scale::for_tensor(&collected("x", x, |value| value as f32)?)
-}
-
-/// Fills `layout` from its elements in row-major order.
-fn encode(numbers: &[f32], layout: &Quantized<()>, given: Option<Tensor>) -> Result<Quantized> {
-    let (format, shape, grid) = (layout.format, layout.shape(), &layout.scales.shape);
-    let (element, scale, block) = format.parts();
+/// Each block's largest magnitude.
+fn amaxes(numbers: &[f32], layout: &Quantized<()>, recipe: Recipe) -> Result<Vec<f32>> {
+    let ((.., block), shape, grid) = (layout.format.parts(), layout.shape(), &layout.scales.shape);
     let mut amaxes = collected("scales", &Tensor::zeros(DType::F32, grid)?, |zero| zero as f32)?;
     for (run, block) in block.runs(&shape) {
         amaxes[block] = scale::amax(amaxes[block], &numbers[run]);
     }
-    let (scales, tensor_scale) = match (format, given) {
-        (Format::Fp8Tensor, given) => (given, None),
-        (Format::Nvfp4, None) => (None, Some(scale::for_tensor(&amaxes)?)),
-        (_, given) => (None, given),
+    // Where the format has a scale for each line of a square block, all get the square's.
+    if let (Block::Run(_), side @ 2.., &[.., lines @ (1..), across @ (1..)]) = (block, recipe.block_lines(), &grid[..])
+    {
+        for band in amaxes.chunks_mut(lines * across).flat_map(|matrix| matrix.chunks_mut(side * across)) {
+            for first in 0..across {
+                let largest =
+                    band[first..].iter().step_by(across).fold(0.0, |largest, &own| scale::amax(largest, &[own]));
+                band[first..].iter_mut().step_by(across).for_each(|own| *own = largest);
+            }
+        }
+    }
+    Ok(amaxes)
+}
+
+/// Fills `layout` from its elements in row-major order.
+fn encode(
+    numbers: &[f32],
+    layout: &Quantized<()>,
+    recipe: Recipe,
+    given: Option<Tensor>,
+    uniform: Option<Uniform>,
+) -> Result<Quantized> {
+    let (format, shape, grid) = (layout.format, layout.shape(), &layout.scales.shape);
+    let ((element, scale, block), amaxes) = (format.parts(), amaxes(numbers, layout, recipe)?);
+    let (scales, tensor_scale) = match (&layout.tensor_scale, given) {
+        (None, given) => (given, None),
+        (Some(computed), None) => {
+            let each = amaxes.len() / computed.count().max(1);
+            let of = |at: usize| scale::for_tensor(&amaxes[at * each..][..each]).into();
+            (None, Some(Tensor::from_fn(DType::F32, &computed.shape, of)?))
+        }
+        (Some(_), given) => (None, given),
     };
     let outer = tensor_scale_of_block(tensor_scale.as_ref(), amaxes.len())?;
-    let choose = |block| scale.choose(amaxes[block], element, outer(block));
+    let choose = |block| scale.choose(amaxes[block], recipe, outer(block));
     let scales = scales.map_or_else(|| Tensor::from_fn(scale.dtype(), grid, choose), Ok)?;
 
+    let k = shape[shape.len() - 1];
     let inner = collected("scales", &scales, |stored| scale.decode(stored))?;
     let mut values = Tensor::zeros(DType::U8, &layout.values.shape)?;
     for (run, block) in block.runs(&shape) {
@@ -134,7 +190,9 @@ fn encode(numbers: &[f32], layout: &Quantized<()>, given: Option<Tensor>) -> Res
         for (index, &number) in run.clone().zip(&numbers[run]) {
             let (byte, shift) = element.place(index);
             let shrunk = if number.is_finite() { scale.shrink(number, inner, outer) } else { f32::NAN };
-            values.data[byte] |= element.encode(shrunk) << shift;
+            let rounded =
+                uniform.map_or(shrunk, |uniform| element.round_stochastically(shrunk, uniform(index / k, index % k)));
+            values.data[byte] |= element.encode(rounded) << shift;
         }
     }
     Ok(Quantized { format, values, scales, tensor_scale })

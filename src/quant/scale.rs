@@ -1,8 +1,9 @@
 //! How a block's scale is chosen, stored and applied. Each step rounds to float32, as a kernel's would.
 
+use super::Recipe;
 use super::element::Element;
+use crate::DType;
 use crate::common::words::word_enum;
-use crate::{DType, Result, Tensor};
 
 word_enum! {
     /// The type of a format's scales, each of which has its own rule for choosing them.
@@ -29,10 +30,16 @@ pub fn amax(so_far: f32, values: &[f32]) -> f32 {
     if largest.is_finite() { largest } else { f32::NAN }
 }
 
-/// NVFP4's scale for a tensor of these values, under which its largest block gets the largest e4m3 as a scale.
-pub fn for_tensor(values: &[f32]) -> Result<Tensor> {
-    let scale = ratio(amax(0.0, values), Element::E4m3.largest() * Element::E2m1.largest(), LEAST_TENSOR_SCALE);
-    Tensor::from_fn(DType::F32, &[], |_| scale.into())
+/// NVFP4's second scale for these values, under which their largest block gets the largest e4m3 as a scale.
+pub fn for_tensor(values: &[f32]) -> f32 {
+    ratio(amax(0.0, values), Element::E4m3.largest() * Element::E2m1.largest(), LEAST_TENSOR_SCALE)
+}
+
+/// What is added to the bits of an amax before its exponent is taken for an e8m0 scale. To round up, it carries if the
+/// amax has a larger mantissa than the element's largest value has.
+pub fn carry(recipe: Recipe) -> u32 {
+    const MANTISSA: u32 = (1 << 23) - 1;
+    if recipe.rounds_scales_up() { MANTISSA - (recipe.format.parts().0.largest().to_bits() & MANTISSA) } else { 0 }
 }
 
 /// The float32 scale that takes `amax` to `largest`.
@@ -50,13 +57,14 @@ impl Scale {
     }
 
     /// The scale of a block with this [`amax`], as it is stored.
-    pub fn choose(self, amax: f32, element: Element, tensor_scale: f32) -> f64 {
+    pub fn choose(self, amax: f32, recipe: Recipe, tensor_scale: f32) -> f64 {
+        let (element, ..) = recipe.format.parts();
         match self {
             Self::F32 => ratio(amax, element.largest(), f32::MIN_POSITIVE).into(),
             Self::E8m0 if amax.is_nan() => E8M0_NAN.into(),
             Self::E8m0 => {
-                let exponent = libm::ilogbf(amax).saturating_sub(libm::ilogbf(element.largest()));
-                (exponent.max(-E8M0_BIAS) + E8M0_BIAS).into()
+                let biased_exponent = (amax.to_bits() + carry(recipe)) >> 23;
+                biased_exponent.saturating_sub(libm::ilogbf(element.largest()) as u32).into()
             }
             Self::E4m3 => {
                 let wanted = amax / element.largest() / tensor_scale;

@@ -12,6 +12,7 @@ import math
 import torch
 from activations import PLAIN
 from oracle import Frame, Near, Output, as_tuple, assert_all_near, signature
+from recipes import SEED
 
 import grouptile as gt
 
@@ -189,6 +190,7 @@ class Mlp(Problem):
 
     def call(self, tensors, **options):
         options |= {name: tensors[name] for name in self.extras} | {"precision": self.precision}
+        options = ({"seed": SEED} if self.precision == "nvfp4" else {}) | options
         return gt.expert_mlp(tensors["x"], tensors["w1"], tensors["w2"], self.offs, self.bind(tensors), **options)
 
     def expected(self):

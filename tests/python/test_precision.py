@@ -4,11 +4,12 @@ import pickle
 import re
 
 import pytest
+import recipes
 import torch
 from activations import SWIGLU
 from oracle import assert_same_bits, wide
 from problems import Mlp
-from torch.nn.functional import pad, silu
+from torch.nn.functional import silu
 
 import grouptile as gt
 from layers import assert_identical, batch, experts, step
@@ -24,13 +25,8 @@ def mlp(device, precision=None, **options):
     return Mlp(SWIGLU, device, [150, 0, 33, 1, 70], k=168, cols=136, tail=0, grid=False, precision=precision, **options)
 
 
-def rounded(tensor, format, **options):
-    return wide(tensor if format is None else gt.dequantize(gt.quantize(tensor.float().cpu(), format, **options)))
-
-
 def modelled(problem, precision, given=None):
     """Every tensor of a SwiGLU step. Each GEMM reads the earlier results that are `given`, or else the model's own."""
-    of_rows, of_weights = FORMATS.get(precision, (None, None))
     tensors, spans = {name: wide(value) for name, value in problem.tensors.items()}, problem.frame.spans
     x, w1, w2, prob, bias1, bias2 = (tensors[name] for name in ("x", "w1", "w2", "prob", "bias1", "bias2"))
     dy, group, found = wide(problem.seeds["y"]), problem.frame.group, {}
@@ -39,43 +35,42 @@ def modelled(problem, precision, given=None):
         found[name] = value.detach()
         return wide((given or {}).get(name, value.to(dtype)))
 
+    def rounded(a, kernel=None):
+        return recipes.rows(a, precision, kernel)
+
     def linear(a, w):
-        return torch.cat([a[span] @ matrix.T for span, matrix in zip(spans, rounded(w, of_weights))])
+        return torch.cat([a[span] @ matrix.T for span, matrix in zip(spans, recipes.weights(w, precision))])
 
-    def wgrad(a, b):
-        def along_rows(whole):
-            scale = gt.quantize(whole.float(), of_rows).tensor_scale if of_rows else None
-            even = (pad(whole[span].T, (0, len(whole[span]) % 2)) for span in spans)
-            return [rounded(part, of_rows, tensor_scale=scale) for part in even]
-
-        return torch.stack([left @ right.T for left, right in zip(along_rows(a), along_rows(b))])
+    def wgrad(a, b, kernel):
+        parts = ((recipes.summed(a[span], precision, kernel), recipes.summed(b[span], precision)) for span in spans)
+        return torch.stack([left @ right.T for left, right in parts])
 
     def act(c):
         gate, up = (c + bias1[group]).chunk(2, 1)
         return prob[:, None] * silu(gate) * up
 
-    c = linear(rounded(x, of_rows), w1)
+    c = linear(rounded(x), w1)
     if precision in (None, "nvfp4"):
-        h = rounded(result("h", act(c)), of_rows)
+        h = rounded(result("h", act(c)))
     else:
         found["unrounded h"] = act(c)
-        h = result("h", rounded(act(c), of_rows), torch.float64)
+        h = result("h", rounded(act(c)), torch.float64)
     leaves = [leaf.requires_grad_() for leaf in (result("product", c), prob, bias1, bias2)]
     shift, rebuilt = prob[:, None] * bias2[group], act(leaves[0])
     result("y", linear(h, w2) + shift)
-    dc, *others = torch.autograd.grad([rebuilt, shift], leaves, [linear(rounded(dy, of_rows), w2.mT), dy])
+    dc, *others = torch.autograd.grad([rebuilt, shift], leaves, [linear(rounded(dy, "dact"), w2.mT), dy])
     found |= dict(zip(("prob.grad", "bias1.grad", "bias2.grad"), others))
     dc, rebuilt = result("dc", dc), result("rebuilt", rebuilt)
     return found | {
-        "x.grad": linear(rounded(dc, of_rows), w1.mT),
-        "w1.grad": wgrad(dc, x),
-        "w2.grad": wgrad(dy, rebuilt),
+        "x.grad": linear(rounded(dc, "dx"), w1.mT),
+        "w1.grad": wgrad(dc, x, "dw1"),
+        "w2.grad": wgrad(dy, rebuilt, "dw2"),
     }
 
 
 def step_of(problem):
     extras = {name: problem.tensors[name] for name in problem.extras}
-    return gt.Step(problem.offs, gt.swiglu, **extras, precision=problem.precision)
+    return gt.Step(problem.offs, gt.swiglu, **extras, precision=problem.precision, seed=recipes.SEED)
 
 
 def one_by_one(problem):
@@ -121,8 +116,14 @@ def test_a_whole_step_has_the_rounding_errors_of_the_model(precision, device):
 
 
 @every_precision
-def test_a_step_takes_operands_that_are_quantised_already(precision, device):
-    problem, (of_rows, of_weights) = mlp(device, precision), FORMATS[precision]
+def test_a_step_reads_operands_that_are_quantised_already_as_they_are(precision, device):
+    problem, formats = mlp(device, precision), FORMATS[precision]
+    x, w1 = (gt.quantize(problem.tensors[name].cpu(), of).to(device) for name, of in zip(("x", "w1"), formats))
+    assert_identical(step_of(problem).fc1(x, w1)[1], gt.grouped_linear(x, w1, problem.offs))
+
+
+def test_in_block_fp8_those_are_the_bits_of_plain_operands(device):
+    problem, (of_rows, of_weights) = mlp(device, "fp8_block"), FORMATS["fp8_block"]
     kernels, expected = step_of(problem), one_by_one(problem)
 
     def quantized(tensor, format=of_rows):
@@ -162,6 +163,8 @@ def test_the_single_operations_take_a_precision(device):
 def test_moe_is_expert_mlp_on_sorted_rows(precision, device):
     problem = mlp(device, precision)
     ids = problem.frame.group[torch.randperm(problem.rows, generator=problem.random)].to(device)
+    if precision == "nvfp4":  # a gradient is rounded by its place in the batch
+        ids = ids.sort().values
     order, expected, tensors = ids.argsort(stable=True), problem.run(), problem.tensors
     unsorted = order.argsort()
     leaves = {
@@ -169,7 +172,8 @@ def test_moe_is_expert_mlp_on_sorted_rows(precision, device):
         for name, tensor in problem.mapped(tensors, row=lambda rows: rows[unsorted]).items()
     }
     x, w1, w2, prob, bias1, bias2 = leaves.values()
-    y = gt.moe(x, w1, w2, ids[:, None], prob[:, None], gt.swiglu, bias1=bias1, bias2=bias2, precision=precision)
+    options = {"bias1": bias1, "bias2": bias2, "precision": precision, "seed": recipes.SEED}
+    y = gt.moe(x, w1, w2, ids[:, None], prob[:, None], gt.swiglu, **options)
     gradients = torch.autograd.grad(y, list(leaves.values()), problem.seeds["y"][unsorted])
     got = {"y": y} | {f"{name}.grad": gradient for name, gradient in zip(leaves, gradients)}
     assert_same_bits(problem.mapped(got, row=lambda rows: rows[order]), expected)
@@ -183,7 +187,7 @@ def test_weights_may_be_listed_or_transposed(device):
     y = problem.call(tensors | {"w1": w1, "w2": w2.mT, "x": tensors["x"].requires_grad_()})
     y.backward(problem.seeds["y"])
     assert_same_bits({"y": y, "x.grad": tensors["x"].grad, "w1.grad": torch.stack([w.grad for w in w1])}, expected)
-    # With its operands swapped, a weight gradient may apply their scales in the other order.
+    # Nothing is promised between the layouts of a weight gradient.
     torch.testing.assert_close(w2.grad.mT, expected["w2.grad"], rtol=2**-7, atol=2**-12 * float(w2.grad.abs().max()))
 
 
@@ -232,7 +236,7 @@ def test_the_module_passes_its_precision_on_and_keeps_it_in_a_pickle():
 
 @pytest.mark.gpu
 def test_a_record_counts_the_workspace_with_the_gemm():
-    problem = mlp("cuda", "fp8_block")
+    problem = mlp("cuda", "mxfp8")
     with gt.record() as launches:
         problem.run()
     assert {launch.workspace for launch in launches if launch.kind == "quantize"} == {0}

@@ -1,6 +1,7 @@
 """GEMMs on quantised operands against float64, and quantised outputs against `quantize`."""
 
 import pytest
+import recipes
 import torch
 from test_formats import BLOCKS, BYTES, assert_same_bits, assert_same_numbers, spread
 from torch.nn.functional import pad
@@ -12,7 +13,7 @@ PRODUCT = gt.Epilogue("epilogue product(acc[row, col]) { out y[row, col]: f32 = 
 PAIRS = gt.Epilogue("epilogue pairs(acc[row, 2*col]) { let a, b = acc; out y[row, 2*col]: f32 = (b, a) }")
 SIZES, TAIL = [0, 1, 131, 0, 17, 300, 128], 5
 ROWS = sum(SIZES) + TAIL
-ACTIVATIONS = {"fp8_block": "fp8_1x128", "mxfp8": "mxfp8", "mxfp4": "mxfp4", "nvfp4": "nvfp4"}
+PRECISIONS = ["fp8_block", "mxfp8", "mxfp4", "nvfp4"]
 FORMATS = [
     ("fp8_1x128", "fp8_128x128"),
     ("fp8_row", "fp8_row"),
@@ -165,23 +166,21 @@ def test_long_products_are_within_the_rounding_of_their_sums(of_x, of_w, device)
         assert_within_rounding(found, a, b, device == "cuda" and (of_x or "").startswith("fp8"))
 
 
-@pytest.mark.parametrize("precision", ACTIVATIONS)
+@pytest.mark.parametrize("precision", PRECISIONS)
 def test_a_weight_gradient_quantises_each_groups_rows(precision, device):
-    def along_rows(tensor, sizes):
-        format, inside = ACTIVATIONS[precision], tensor[: sum(sizes)]
-        given = gt.quantize(inside.flatten()[None].repeat(1, 2), format).tensor_scale
-        groups = (pad(rows.T, (0, len(rows) % 2)) for rows in inside.split(sizes))
-        return [wide(gt.quantize(rows, format, tensor_scale=given)) for rows in groups]
+    def along_rows(tensor, sizes, kernel=None):
+        return [recipes.summed(rows, precision, kernel) for rows in tensor[: sum(sizes)].split(sizes)]
 
     for sizes, n, k in [(SIZES, 136, 264), (SIZES, 5, 3), ([16384, 1], 24, 40)]:
         dy, x = (spread(sum(sizes) + TAIL, width, binades=3).to(device, torch.bfloat16) for width in (n, k))
         dy[-TAIL:], x[-TAIL:] = torch.nan, torch.inf
-        got = gt.grouped_wgrad(dy, x, gt.offsets(sizes, device), dtype=torch.float32, precision=precision)
-        for found, a, b in zip(got, along_rows(dy, sizes), along_rows(x, sizes), strict=True):
-            assert_within_rounding(found, a, b, device == "cuda" and precision == "fp8_block")
+        options = {"dtype": torch.float32, "precision": precision, "seed": recipes.SEED}
+        got = gt.grouped_wgrad(dy, x, gt.offsets(sizes, device), **options).cpu()
+        for found, a, b in zip(got, along_rows(dy, sizes, "dw1"), along_rows(x, sizes), strict=True):
+            assert_within_rounding(found, a, b, False)
 
 
-@pytest.mark.parametrize("precision", ACTIVATIONS)
+@pytest.mark.parametrize("precision", PRECISIONS)
 def test_no_rows_and_no_groups(precision, device):
     dy, x = (torch.ones(3, width, dtype=torch.bfloat16, device=device) for width in (24, 40))
     for rows, sizes in [(0, [0, 0]), (3, [0, 0]), (3, [])]:

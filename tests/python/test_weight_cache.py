@@ -151,12 +151,14 @@ def test_a_block_covers_backward_passes_on_any_thread_and_no_other_calls():
 
 def test_views_and_precisions_have_copies_of_their_own():
     w = random_weights(4)
+    views = w[:2], w[2:], w[::2], w[:2].mT, w[:2, :16], list(w[:2]), list(w[:2].mT)
+
+    def products():
+        return [gt.grouped_linear(X, view, OFFS, precision=each) for view in views for each in ("mxfp8", "mxfp4")]
+
+    expected = products()
     with gt.cache_weights():
-        for view in (w[:2], w[2:], w[::2], w[:2].mT, w[:2, :16], list(w[:2]), list(w[:2].mT)):
-            for precision in ("mxfp8", "mxfp4"):
-                frozen = gt.quantize(torch.stack(list(view)), precision)
-                got, expected = (gt.grouped_linear(X, each, OFFS, precision=precision) for each in (view, frozen))
-                assert_identical(got, expected)
+        assert_identical(products(), expected)
 
 
 @pytest.mark.parametrize("apart", [False, True])

@@ -44,13 +44,21 @@ fn stored(format: Format, transposed: bool) -> Call<Vec<u8>> {
 pub fn calls() -> Vec<(String, Call<Vec<u8>>)> {
     let mut calls = Vec::new();
     for &precision in Precision::ALL {
-        for kernel in [Kernel::Fc1, Kernel::Fc2, Kernel::Dact, Kernel::Dw1] {
+        for kernel in [Kernel::Fc1, Kernel::Fc2, Kernel::Dact]
+            .into_iter()
+            .chain(precision.weight_gradients().map(|_| Kernel::Dw1))
+        {
             calls.push((format!("{precision}_swiglu_{kernel}"), in_step("swiglu", kernel, precision)));
         }
     }
     for kernel in [Kernel::Fc1, Kernel::Dact] {
         calls.push((format!("fp8_block_srelu_{kernel}"), in_step("srelu", kernel, Precision::Fp8Block)));
     }
+    let [x, w] = [&[8, SIZE][..], &[1, SIZE, SIZE]].map(|shape| quantize(&plain(shape), Format::Fp8Row, None).unwrap());
+    calls.push((
+        "fp8_row_fc2".to_owned(),
+        Call::quantized_linear(&Epilogue::linear(), x, w, Tensor::offsets(&[8]).unwrap()),
+    ));
     for format in [Format::Mxfp8, Format::Mxfp4, Format::Nvfp4] {
         calls.push((format!("{format}_weights_fc1"), stored(format, false)));
         calls.push((format!("{format}_weights_dx"), stored(format, true)));

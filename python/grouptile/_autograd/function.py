@@ -90,9 +90,10 @@ class _Function(torch.autograd.Function):
         first = next(iter(arguments.values()))
         wanted = [each.wanted if each.owners is None else main_grad.usual(each.wanted, each.owners) for each in inputs]
         accumulated = [each.wanted[0] for each in inputs if each.owners is not None]
-        results = [*launch(layer, Request("training", wanted, accumulated), arguments).items()]
+        request = Request("training", wanted, accumulated, _saved_transposes(layer, kept))
+        results = [*launch(layer, request, arguments).items()]
         outputs = [output for _, output in results[: len(epilogue.outputs)]]
-        kept.update(results[len(outputs) :])
+        kept.update(sorted(results[len(outputs) :]))  # in one order with any cache, as checkpointing needs
 
         structures: dict[str, Any] = dict.fromkeys(kept)
         tensors: list[Tensor] = []
@@ -184,6 +185,13 @@ def _is_read(layer: Layer, name: str, trained: set[str]) -> bool:
         return True
     epilogue = layer.epilogue
     return epilogue._native.backward_reads(epilogue.inputs[0] if name == "c" else name.removeprefix("act."))
+
+
+def _saved_transposes(layer: Layer, kept: Arguments) -> Sequence[str]:
+    """The weights that the backward pass multiplies, and would have to quantise to FP8."""
+    if layer.options.precision != "fp8_block":
+        return ()
+    return [name for name in WEIGHTS if isinstance(kept.get(name), (Tensor, list))]
 
 
 def _backward_arguments(ctx: Any, given: Sequence[Tensor | None], needs_lead: bool = True) -> Arguments:

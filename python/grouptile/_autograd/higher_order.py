@@ -24,7 +24,8 @@ NO_FORWARD_MODE = "grouptile has no forward-mode derivative; use `backward`, `to
 
 def require_support(feature: str, layer: Layer, arguments: Arguments, has_main_grad: bool) -> None:
     """Refuses a call that has no second derivative. `feature` is what asks for one."""
-    causes = [f"the quantised `{name}`" for name, value in arguments.items() if isinstance(value, Composite)]
+    quantized = (name for name, value in arguments.items() if isinstance(value, Composite))
+    causes = [f"the quantised `{name}`" for name in quantized if not name.endswith(".mT")]
     causes += [
         f"the quantised output `{name}`" for name, f in zip(layer.epilogue.outputs, layer.epilogue._formats) if f
     ]

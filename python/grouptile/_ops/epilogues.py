@@ -19,7 +19,7 @@ from .._trace.calls import Act, resolve
 class Epilogues(NamedTuple):
     act: Bound
     post: Bound | None
-    seed: Tensor | None  # if either draws random numbers
+    seed: Tensor | None  # if either draws random numbers, or the precision does
 
     def layer(self, operation: str, options: Options) -> Layer:
         return layer_for(operation, self.act.epilogue, options, None if self.post is None else self.post.epilogue)
@@ -59,19 +59,30 @@ def flattened(name: str, value: Tensor, axes: Sequence[str], rows: Sequence[int]
     return value.reshape(math.prod(rows), *value.shape[len(rows) :])
 
 
-def checked_epilogues(act: Act, post: Act | None, seed: object, first: Tensor | Quantized, pairs: str) -> Epilogues:
-    """`first` is the call's first operand. PyTorch's generator advances only if a seed is needed and not given."""
+def checked_epilogues(
+    act: Act, post: Act | None, seed: object, first: Tensor | Quantized, pairs: str, precision: str | None
+) -> Epilogues:
+    """`first` is the call's first operand."""
     act, post = resolve(act, first, pairs), None if post is None else resolve(post, first, pairs, "post")
+    is_random = act.epilogue._is_random or (post is not None and post.epilogue._is_random)
+    return Epilogues(act, post, checked_seed(seed, first, precision, is_random))
+
+
+def checked_seed(seed: object, first: Tensor | Quantized, precision: str | None, is_random: bool) -> Tensor | None:
+    """PyTorch's generator advances only if a seed is needed and not given.
+
+    nvfp4 needs one to round gradients. It draws even under `no_grad`, so that a checkpoint's two passes draw alike.
+    """
     if seed is not None and (isinstance(seed, bool) or not isinstance(seed, (int, torch.SymInt, Tensor))):
         raise TypeError(f"`seed` is a {type(seed).__name__}; expected an int, or an int64 tensor of one element")
-    if not (act.epilogue._is_random or (post is not None and post.epilogue._is_random)):
-        return Epilogues(act, post, None)
+    if not is_random and precision != "nvfp4":
+        return None
     device = tensors_of(first)[0].device
     if seed is None:
-        return Epilogues(act, post, torch.randint(2**63 - 1, (), device=device))
+        return torch.randint(2**63 - 1, (), device=device)
     if isinstance(seed, Tensor):
-        return Epilogues(act, post, require_tensor("seed", seed))
+        return require_tensor("seed", seed)
     if not -(2**63) <= seed < 2**64:
         raise ValueError(f"`seed` is {seed}; expected one that fits in 64 bits")
     signed: Any = seed - 2**64 if seed >= 2**63 else seed
-    return Epilogues(act, post, torch.full((), signed, dtype=torch.int64, device=device))
+    return torch.full((), signed, dtype=torch.int64, device=device)

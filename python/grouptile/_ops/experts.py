@@ -49,7 +49,7 @@ def expert_mlp(
     and `main_grad`, see `grouped_linear`.
     """
     weights = weight("w1", w1, require_tensor("x", x), is_dense(offs)) | weight("w2", w2, x, offs is None)
-    epilogues = checked_epilogues(act, post, seed, x, pairs)
+    epilogues = checked_epilogues(act, post, seed, x, pairs, precision)
     bias1, bias2 = local("bias1", bias1), local("bias2", bias2)
     others, options = (offs, prob, bias1, bias2), checked_options(pairs, deterministic, schedule, precision)
     if not torch.compiler.is_compiling():
@@ -103,7 +103,7 @@ def moe(
     weights = weight("w1", w1, require_tensor("tokens", tokens)) | weight("w2", w2, tokens)
     bias1, bias2 = local("bias1", bias1), local("bias2", bias2)
     others = require_tensor("topk_ids", topk_ids), require_tensor("topk_weights", topk_weights), bias1, bias2
-    epilogues = checked_epilogues(act, post, seed, tokens, pairs)
+    epilogues = checked_epilogues(act, post, seed, tokens, pairs, precision)
     options = checked_options(pairs, deterministic, schedule, precision)
     if not torch.compiler.is_compiling():
         outputs = _moe(tokens, weights, *others, epilogues, options, main_grad)

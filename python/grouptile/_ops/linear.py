@@ -57,7 +57,8 @@ def grouped_linear(
     `w` may be a `LoRA`, a `Pair`, or a list of `[n, k]` tensors. With `main_grad`, its gradient is added to the
     attribute `main_grad` of each of its tensors. Returns a tensor, or a named tuple if `act` has several outputs.
 
-    `seed` is for an `act` that calls `uniform()`. Without it, a seed is drawn from PyTorch's generator.
+    `seed` is for an `act` that calls `uniform()`, and for the rounding of gradients in nvfp4. Without it, a seed is
+    drawn from PyTorch's generator.
 
     `x` and `w` may be `Quantized`, as is an output that has a format. A `precision`, which is fp8_block, mxfp8, mxfp4
     or nvfp4, quantises the operands that are not yet, in the backward pass too.
@@ -65,7 +66,7 @@ def grouped_linear(
     weights = weight("w", w, operand("x", x), is_dense(offs))
     if act is None:
         act = _LINEAR_PAIR if "w.gate" in weights else LINEAR
-    epilogues = checked_epilogues(act, None, seed, x, pairs)
+    epilogues = checked_epilogues(act, None, seed, x, pairs, precision)
     options = checked_options(pairs, deterministic, schedule, precision)
     if not torch.compiler.is_compiling():
         outputs = _linear(x, weights, offs, epilogues, options, main_grad)
@@ -106,7 +107,7 @@ def apply(
     Inputs and outputs that vary by `row` have the leading dimensions of `c`, but a quantised output is a matrix.
     """
     c, options = require_tensor("c", c), checked_options(pairs, deterministic, schedule, None)
-    epilogues = checked_epilogues(act, None, seed, c, pairs)
+    epilogues = checked_epilogues(act, None, seed, c, pairs, None)
     if not torch.compiler.is_compiling():
         outputs = _apply(c, offs, epilogues, options)
     elif operators.has_quantized(epilogues.act.epilogue._formats):

@@ -51,13 +51,14 @@ class Step:
             require_tensor("offs", offs),
             checked_options(pairs, deterministic, schedule, precision),
         )
-        epilogues = checked_epilogues(act, None, seed, offs, pairs)
+        epilogues = checked_epilogues(act, None, seed, offs, pairs, precision)
         self._epilogue = epilogues.act.epilogue
         self._inputs = optional(prob=prob, bias1=bias1, bias2=bias2) | epilogues.arguments()
         layer_for("fc1", self._epilogue, self._options)  # refuses wrong options
 
     def _run(self, kernel: str, operands: Arguments, wanted: Sequence[Wanted] = (), saves: bool = False) -> Arguments:
-        arguments = operands | {"offs": self._offs} | (self._inputs if kernel in ("fc1", "fc2", "dact") else {})
+        inputs = self._inputs if kernel in ("fc1", "fc2", "dact") else optional(seed=self._inputs.get("seed"))
+        arguments = operands | {"offs": self._offs} | inputs
         request = Request("training" if saves else "inference", wanted)
         return launch(layer_for(kernel, self._epilogue, self._options), request, arguments)
 

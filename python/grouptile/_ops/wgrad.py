@@ -12,9 +12,9 @@ from .._runtime.launch import launch
 from .._runtime.layer import Options, Request, checked_options, layer_for
 from . import operators
 from .arguments import offsets_beside
-from .epilogues import Epilogues
+from .epilogues import Epilogues, checked_seed
 
-_PLAIN = Epilogues(bound(LINEAR), None, None)
+_PLAIN = bound(LINEAR)
 
 
 def grouped_wgrad(
@@ -25,6 +25,7 @@ def grouped_wgrad(
     out: Tensor | None = None,
     accumulate: bool = False,
     dtype: torch.dtype | None = None,
+    seed: int | Tensor | None = None,
     deterministic: bool | None = None,
     schedule: str | None = None,
     precision: str | None = None,
@@ -32,8 +33,10 @@ def grouped_wgrad(
     """`dy.T @ x` over each group's rows, as `[groups, n, k]`, for `dy[rows, n]` and `x[rows, k]`.
 
     The result overwrites `out`, or with `accumulate` is added to it. Either of the last two dimensions of `out` may
-    be the contiguous one. Without `out`, the result has type `dtype`, by default that of the operands. A
-    `precision` quantises both in blocks along the rows, which start at each group's first.
+    be the contiguous one. Without `out`, the result has type `dtype`, by default that of the operands.
+
+    A `precision` quantises both in blocks along the rows, which start at each group's first, but fp8_block leaves them
+    in 16 bits. nvfp4 rounds `dy` stochastically, by `seed` or else by one from PyTorch's generator.
     """
     dy, x, offs = require_tensor("dy", dy), require_tensor("x", x), require_tensor("offs", offs)
     options = checked_options("halves", deterministic, schedule, precision)
@@ -49,18 +52,19 @@ def grouped_wgrad(
     elif out.shape != (expected := (*offs.shape, *dy.shape[1:], *x.shape[1:])) or out.ndim != 3:
         raise ValueError(f"`out` has shape {list(out.shape)}; expected [groups, n, k], which is {list(expected)}")
 
+    epilogues = Epilogues(_PLAIN, None, checked_seed(seed, dy, precision, False))
     onto, dtype = out if accumulate else None, dtype if out is None else out.dtype
     if torch.compiler.is_compiling():
-        operands = operators.operands(dy, {}, [x, offs, onto, dtype], _PLAIN, options)
+        operands = operators.operands(dy, {}, [x, offs, onto, dtype], epilogues, options)
         dw: Tensor = torch.ops.grouptile.grouped_wgrad(*operands)[0]
     else:
         if out is not None:
             require_writable("out", out)
-            arguments = {"dy": dy, "x": x, "offs": offsets_beside(offs, dy)}
+            arguments = {"dy": dy, "x": x, "offs": offsets_beside(offs, dy)} | epilogues.arguments()
             if wanted := write_in_place("dw", out, accumulate, arguments):
                 launch(layer_for("grouped_wgrad", LINEAR, options), Request("inference", [wanted]), arguments)
                 return out
-        [dw] = _wgrad(dy, x, offs, onto, dtype, _PLAIN, options)
+        [dw] = _wgrad(dy, x, offs, onto, dtype, epilogues, options)
     if out is None:
         return dw
     out.detach().copy_(dw)
@@ -68,9 +72,15 @@ def grouped_wgrad(
 
 
 def _wgrad(
-    dy: Tensor, x: Tensor, offs: Tensor, onto: Tensor | None, dtype: torch.dtype | None, _: Epilogues, options: Options
+    dy: Tensor,
+    x: Tensor,
+    offs: Tensor,
+    onto: Tensor | None,
+    dtype: torch.dtype | None,
+    epilogues: Epilogues,
+    options: Options,
 ) -> list[Tensor]:
-    arguments = {"dy": dy, "x": x, "offs": offsets_beside(offs, dy)}
+    arguments = {"dy": dy, "x": x, "offs": offsets_beside(offs, dy)} | epilogues.arguments()
     arguments |= {} if onto is None else {"dw.onto": onto.contiguous()}
     request = Request("inference", [("dw", dtype or (dy.dtype if dy.is_floating_point() else torch.float32), False)])
     return [launch(layer_for("grouped_wgrad", LINEAR, options), request, arguments)["dw"]]

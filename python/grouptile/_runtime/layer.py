@@ -30,6 +30,7 @@ class Request(NamedTuple):
     direction: str  # inference, training or backward
     wanted: Sequence[Wanted] = ()
     accumulated: Sequence[str] = ()  # the weights whose gradients will be added to a `main_grad`
+    transposes: Sequence[str] = ()  # the weights that a training pass also returns transposed in FP8, as `NAME.mT`
 
 
 INFERENCE = Request("inference")

@@ -19,7 +19,7 @@ from .._quantized import Quantized
 
 class _Entry(NamedTuple):
     copy: Quantized
-    kind: Hashable  # its format, and whether it is of the transpose
+    kind: Hashable  # its precision or format, and whether it is of the transpose
     stamp: list[tuple[int, int]]  # each source's version and address
     sizes: Counter[int]  # the bytes that it was made from, by the id of their storage
     watchers: list[object]  # weak references that drop the entry when one of those storages dies

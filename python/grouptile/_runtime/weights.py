@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -23,11 +24,20 @@ def with_weights_quantized(layer: Layer, request: Request, arguments: Arguments,
     transposes = request.direction == "backward" or layer.operation in ("dact", "dx")
     for name in arguments.keys() & WEIGHTS:
         require_memory(name, arguments[name])
-        arguments[name] = _ready(name, arguments[name], layer.native.weight_format, transposes, in_graph)
+        if f"{name}.mT" not in arguments:
+            arguments[name] = _ready(layer, name, arguments[name], transposes, in_graph)
     return arguments
 
 
-def _ready(name: str, w: Any, format: str | None, transposes: bool, in_graph: bool) -> Any:
+def kept_transposes(layer: Layer, names: Sequence[str], arguments: Arguments) -> Arguments:
+    """The transposes of those of these weights that have kept copies. A training pass makes the others itself."""
+    for name in names:
+        require_memory(name, arguments[name])
+    copies = {f"{name}.mT": _kept(layer, name, arguments[name], True, in_graph=False) for name in names}
+    return {name: copy for name, copy in copies.items() if copy is not None}
+
+
+def _ready(layer: Layer, name: str, w: Any, transposes: bool, in_graph: bool) -> Any:
     """The pass multiplies `w.mT` if it `transposes`, and the copy is made of what it multiplies."""
     if type(w) in _QUANTIZED:
         source = w.mT if isinstance(w, Transposed) else w
@@ -36,15 +46,16 @@ def _ready(name: str, w: Any, format: str | None, transposes: bool, in_graph: bo
             return w
         if not (copy := cached_weight(source.parts, (source.format, True), partial(_transpose, source), in_graph)):
             return w
-    elif format is None:
+    elif layer.options.precision is None:
         return w
-    elif kept := cached_weight(
-        tensors_of(w), (format, transposes), partial(_quantize, name, w, format, transposes), in_graph
-    ):
-        copy = kept
-    else:
+    elif not (copy := _kept(layer, name, w, transposes, in_graph)):
         return stacked(w) if isinstance(w, list) else w
     return copy.mT if transposes else copy
+
+
+def _kept(layer: Layer, name: str, w: Any, transposes: bool, in_graph: bool) -> Quantized | None:
+    make = partial(_quantize, layer, name, w, transposes)
+    return cached_weight(tensors_of(w), (layer.options.precision, transposes), make, in_graph)
 
 
 def _transpose(w: Quantized) -> Quantized:
@@ -52,8 +63,8 @@ def _transpose(w: Quantized) -> Quantized:
     return Quantized._of(w.format, [part.clone(memory_format=torch.contiguous_format) for part in parts])
 
 
-def _quantize(name: str, w: Any, format: str, transposes: bool) -> Quantized:
+def _quantize(layer: Layer, name: str, w: Any, transposes: bool) -> Quantized:
     whole = stacked(w) if isinstance(w, list) else w
-    layer = layer_for(format, LINEAR, Options())
-    copy: Quantized = layer.run(INFERENCE, {name: whole.mT if transposes else whole}, whole)["values"]
+    quantizer = layer_for(layer.native.weight_format, LINEAR, Options(precision=layer.options.precision))
+    copy: Quantized = quantizer.run(INFERENCE, {name: whole.mT if transposes else whole}, whole)["values"]
     return copy

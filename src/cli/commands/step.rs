@@ -14,6 +14,7 @@ use crate::common::error::{hint, refuse};
 use crate::jit::{self, Cache, Compiled, Origin};
 use crate::lower::{Kernel, Target};
 use crate::program::{Binding, Bindings, Layer, Op, Operation, Pass, Program, Wanted};
+use crate::quant::Precision;
 use crate::{Axes, DType, Epilogue, Input, Options, Plan, Result, Tensor};
 
 /// The operands of a step, and its own optional tensors, as `expert_mlp` calls them.
@@ -154,6 +155,8 @@ impl<'a> Trainer<'a> {
             let accumulated = if self.choices.main_grad { &accumulated[..] } else { &[] };
             let backwards = [1, usize::MAX].map(|seeded| layer.usual_backward(&training, &wanted, seeded, accumulated));
             programs.extend([training, layer.program(Pass::Inference, &arguments, &[])?]);
+            // Saved transposes take another quantiser, and the same GEMMs.
+            programs.push(layer.clone().saving_transposes(&["w1", "w2"]).program(Pass::Training, &arguments, &[])?);
             for mut arguments in backwards {
                 for name in accumulated
                     .iter()
@@ -196,7 +199,8 @@ impl<'a> Trainer<'a> {
             pass("", "offs", Some(Tensor::new((), DType::I64, &[1]).into()));
             pass("prob", "prob", self.optional("prob", types.prob, &[rows]));
         }
-        pass("", "seed", act.is_random().then(|| Tensor::new((), DType::I64, &[]).into()));
+        let draws = act.is_random() || self.options.precision == Some(Precision::Nvfp4);
+        pass("", "seed", draws.then(|| Tensor::new((), DType::I64, &[]).into()));
         pass("bias1", "bias1", self.optional("bias1", types.parameters, &[1, n]));
         pass("bias2", "bias2", self.optional("bias2", types.parameters, &[1, HIDDEN]));
         let own =

@@ -207,7 +207,7 @@ mod tests {
     #[test]
     fn a_weight_gradient_has_its_error_bound_too() {
         let mut call = Call::wgrad(alternating(&[8, 2]), alternating(&[8, 4]), Tensor::offsets(&[2, 6]).unwrap());
-        call.options.precision = Some(Precision::Fp8Block);
+        call.options.precision = Some(Precision::Mxfp8);
         assert_eq!(verdict_on(call.clone(), 0, 8, identity), None);
         assert!(verdict_on(call, 0, 8, |value| value + 0.25).unwrap().starts_with("`dw[1, 0, 0]` is 6.25e0"));
     }

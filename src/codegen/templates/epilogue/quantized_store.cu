@@ -60,14 +60,14 @@ struct QuantizedStore {
 #pragma unroll
     for (u32 i = 0; i < RUNS; ++i) {
       const u32 below = coord.top - FRAGMENT_ROWS + own_row(i);
-      const Encoded<F> encoded(runs[i], amax_of<BLOCK / 8>(runs[i], has_cols), outer_scale(to));
+      const Encoded<F> encoded(to, runs[i], amax_of<BLOCK / 8>(runs[i], has_cols), outer_scale(to));
       store(to, encoded, coord.tile.row, below, at, has_cols && below < coord.tile.rows);
     }
   }
 
   // Writes zeros to the rows from `from` on, and copies a tensor scale that the caller gave into the output.
   static DEVICE void clear(const Destination& to, const Problem& p, u32 from, u64 thread, u64 threads) {
-    const Encoded<F> zeros(Run{}, 0.0f, outer_scale(to));
+    const Encoded<F> zeros(to, Run{}, 0.0f, outer_scale(to));
     if (thread == 0 && F::HAS_TENSOR_SCALE) *to.scales.of_tensor = canonical(outer_scale(to));
     store_scale<F>(to.scales, 0, zeros.scale, thread == 0 && !F::BLOCK);
 #pragma unroll 1

@@ -10,17 +10,27 @@
 
 {{> encode}}
 
+{{> random}}
+
 // ---- The kernel: a tensor is `[matrix][line][k]`, with its scale blocks along K ----
 //
 // A thread block takes 128 lines by 128 of K, and a thread 8 by 8. So a thread has whole runs, whichever axis it loads along.
 
 using Source = {{dtype}};
 using F = {{format}};
-constexpr bool MEASURES = {{measures}};  // this pass only finds the amax of each line, or of all
-constexpr bool BY_LINE = {{by_line}}, SQUARE = {{square}};  // a scale serves one whole line, or 128 x 128
-constexpr bool ACROSS = {{across}};      // the source's contiguous (*inner*) axis crosses the lines, and K is its *outer* one
-constexpr bool GROUPED = {{grouped}};    // K is rows in groups, and every 128 rows of a group become a matrix
+constexpr bool MEASURES = {{measures}};  // this pass only finds the amaxes of the wide scales
+// A *wide* scale covers more than a block. There is one for each line, for each matrix or group, or else for all.
+constexpr bool BY_LINE = {{by_line}}, BY_MATRIX = {{by_matrix}};
+constexpr u32 BLOCK_LINES = {{block_lines}};  // 1, 16 or 128
+constexpr bool HADAMARD = {{hadamard}}, STOCHASTIC = {{stochastic}};
+constexpr bool ACROSS = {{across}};  // the source's contiguous (*inner*) axis crosses the lines, and K is its *outer* one
+constexpr bool GROUPED = {{grouped}};  // K is rows in groups, and every 128 rows of a group become a matrix
+constexpr bool GATHERS = GROUPED || BY_LINE;  // it may have an `index`
 constexpr u32 SIDE = 128;
+
+struct Output {
+{{fields.Output}}
+};
 
 struct Pass {
 {{fields.Pass}}
@@ -32,10 +42,25 @@ struct Pass {
 struct Range { u32 first, end; };
 
 // The group that starts at row s has the matrices from s / SIDE + group on, and at least one.
-DEVICE Range rows_of(const Pass& pass, u32 matrix) {
-  auto first_matrix = [&](u32 group) { return pass.start_of(group) / SIDE + group; };
-  const u32 group = warp_search(pass.groups, [&](u32 probe) { return first_matrix(probe) <= matrix; });
-  return {pass.start_of(group) + (matrix - first_matrix(group)) * SIDE, pass.start_of(group + 1)};
+DEVICE u32 first_matrix(const Pass& pass, u32 group) { return pass.start_of(group) / SIDE + group; }
+DEVICE u32 group_of(const Pass& pass, u32 matrix) { return warp_search(pass.groups, [&](u32 probe) { return first_matrix(pass, probe) <= matrix; }); }
+
+// The random Hadamard transform of a block of 16, which two neighbouring lanes hold.
+DEVICE void hadamard(Run& run) {
+  constexpr u32 SIGNS = {{signs}};
+  const u32 half = lane_id() % 2;
+#pragma unroll
+  for (u32 i = 0; i < 8; ++i) run[i] *= SIGNS >> (8 * half + i) & 1 ? -0.25f : 0.25f;
+#pragma unroll
+  for (u32 distance = 1; distance < 8; distance *= 2)
+#pragma unroll
+    for (u32 low = 0; low < 8; ++low) {
+      if (low & distance) continue;
+      const float a = run[low], b = run[low + distance];
+      run[low] = a + b, run[low + distance] = a - b;
+    }
+#pragma unroll
+  for (u32 i = 0; i < 8; ++i) run[i] = __shfl_xor_sync(ALL_LANES, run[i], 1) + (half ? -run[i] : run[i]);
 }
 
 // 8 neighbours along the inner axis, as they lie in memory.
@@ -46,7 +71,7 @@ struct alignas(16) Loaded {
   DEVICE void load_whole(const Source* from) {
 #pragma unroll
     for (u32 at = 0; at < WORDS; at += 4)
-      asm("ld.global.nc.L2::256B.v4.b32 {%0,%1,%2,%3}, [%4];"
+      asm volatile("ld.global.nc.L2::256B.v4.b32 {%0,%1,%2,%3}, [%4];"
           : "=r"(words[at]), "=r"(words[at + 1]), "=r"(words[at + 2]), "=r"(words[at + 3]) : "l"(from + at * PER_WORD));
   }
   DEVICE void load_each(const Source* from, u64 stride, i32 count) {
@@ -62,54 +87,76 @@ struct alignas(16) Loaded {
     if constexpr (sizeof(T) == 4) return __uint_as_float(words[i]);
     else return unpack<T>(words[i / 2], i % 2);
   }
+  // NaN if any is not finite. 16-bit magnitudes are compared two at a time, so that none is unpacked before it is encoded.
+  DEVICE float amax() const {
+    Loaded largest;
+#pragma unroll
+    for (u32 word : words) largest.words[0] = PER_WORD == 1 ? max(largest.words[0], word & 0x7fffffff) : __vmaxu2(largest.words[0], word & 0x7fff7fff);
+    return nan_if_infinite(maximum(largest.at(0), largest.at(1)));
+  }
 };
+
+// Thread 16a + b swaps COUNT chunks of 16 bytes with thread 16b + a.
+template <u32 COUNT, class Chunk> DEVICE void swap_with_mirror(Chunk chunk) {
+  __shared__ uint4 chunks[COUNT][256];
+  const u32 a = threadIdx.x / 16, b = threadIdx.x % 16;
+#pragma unroll
+  for (u32 i = 0; i < COUNT; ++i) chunks[i][16 * a + (a ^ b)] = chunk(i);
+  __syncthreads();
+#pragma unroll
+  for (u32 i = 0; i < COUNT; ++i) chunk(i) = chunks[i][16 * b + (a ^ b)];
+}
 
 struct Square {
   Loaded loaded[8];
 
   DEVICE Square(const Pass& pass, const Source* matrix, Range outer, Range inner) {
     u32 rows[8];  // all indices first, or each load would wait for the one before
+    if constexpr (GATHERS) {
 #pragma unroll
-    for (u32 i = 0; i < 8; ++i) rows[i] = pass.index && outer.first + i < outer.end ? __ldg(pass.index + outer.first + i) : outer.first + i;
+      for (u32 i = 0; i < 8; ++i) rows[i] = pass.index && outer.first + i < outer.end ? __ldg(pass.index + outer.first + i) : outer.first + i;
 #pragma unroll
-    for (u32 i = 0; i < 8; ++i) asm volatile("" : "+r"(rows[i]));
-    __syncwarp();
-    auto source = [&](u32 i) { return matrix + rows[i] * pass.outer_stride + inner.first * pass.inner_stride; };
+      for (u32 i = 0; i < 8; ++i) asm volatile("" : "+r"(rows[i]));
+      __syncwarp();
+    }
+    const Source* first = matrix + (GATHERS ? 0 : outer.first * pass.outer_stride) + inner.first * pass.inner_stride;
+    auto source = [&](u32 i) { return first + (GATHERS ? rows[i] : i) * pass.outer_stride; };
     if (pass.loads_whole && inner.first + 8 <= inner.end) {
 #pragma unroll
       for (u32 i = 0; i < 8; ++i)
-        if (outer.first + i < outer.end) loaded[i].load_whole(source(i));
+        if (i32(i) < i32(outer.end - outer.first)) loaded[i].load_whole(source(i));
     } else {
 #pragma unroll
       for (u32 i = 0; i < 8; ++i)
-        if (outer.first + i < outer.end) loaded[i].load_each(source(i), pass.inner_stride, inner.end - inner.first);
+        if (i32(i) < i32(outer.end - outer.first)) loaded[i].load_each(source(i), pass.inner_stride, inner.end - inner.first);
     }
   }
-  // Thread 16a + b swaps its values with thread 16b + a.
   DEVICE void transpose_threads() {
-    __shared__ uint4 chunks[8][256];
-    const u32 a = threadIdx.x / 16, b = threadIdx.x % 16;
 #pragma unroll
     for (u32 at = 0; at < Loaded::WORDS; at += 4) {
       if (at) __syncthreads();
-#pragma unroll
-      for (u32 i = 0; i < 8; ++i) chunks[i][16 * a + (a ^ b)] = *reinterpret_cast<uint4*>(loaded[i].words + at);
-      __syncthreads();
-#pragma unroll
-      for (u32 i = 0; i < 8; ++i) *reinterpret_cast<uint4*>(loaded[i].words + at) = chunks[i][16 * b + (a ^ b)];
+      swap_with_mirror<8>([&](u32 i) -> uint4& { return *reinterpret_cast<uint4*>(loaded[i].words + at); });
     }
   }
   DEVICE void read(int line, Run& run) const {
 #pragma unroll
     for (int i = 0; i < 8; ++i) run[i] = ACROSS ? loaded[i].at(line) : loaded[line].at(i);
+    if (HADAMARD) hadamard(run);
   }
-  // The whole thread block's. Magnitudes, and NaN above them, order as their bits do.
-  DEVICE float amax() const {
+  // That of a square of so many LINES, which is a pair of lanes in each half of a warp, or the whole thread block.
+  // Magnitudes, and NaN above them, order as their bits do.
+  template <u32 LINES> DEVICE float amax() const {
     __shared__ u32 of_warps[8];
     u32 bits = 0;
     Run run;
 #pragma unroll
-    for (int line = 0; line < 8; ++line) read(line, run), bits = max(bits, __float_as_uint(amax_of<1>(run)));
+    for (int line = 0; line < 8; ++line)
+      if constexpr (HADAMARD) read(line, run), bits = max(bits, __float_as_uint(amax_of<1>(run)));
+      else bits = max(bits, __float_as_uint(loaded[line].amax()));
+    if (LINES == 16) {
+      bits = max(bits, __shfl_xor_sync(ALL_LANES, bits, 1));
+      return __uint_as_float(max(bits, __shfl_xor_sync(ALL_LANES, bits, 16)));
+    }
     bits = __reduce_max_sync(ALL_LANES, bits);
     if (lane_id() == 0) of_warps[threadIdx.x / 32] = bits;
     __syncthreads();
@@ -117,63 +164,130 @@ struct Square {
   }
 };
 
-DEVICE float outer_scale(const Pass& pass, u32 matrix, u32 line) {
-  if (F::BLOCK && !F::HAS_TENSOR_SCALE) return 1.0f;
-  if (!pass.amaxes) return pass.to.given.at<F>(matrix);
-  const float amax = __uint_as_float(pass.amaxes[BY_LINE ? matrix * pass.lines + min(line, pass.lines - 1) : 0]);
+// Where a thread's square starts, in a matrix of `lines` by `length`. The matrix starts `skipped` elements into the lines
+// of its `owner`, which is its group, or else itself.
+struct Corner {
+  u32 matrix, line, k, lines, length, owner, skipped;
+
+  DEVICE u32 amax_index(u32 i) const { return BY_LINE ? matrix * lines + line + i : BY_MATRIX ? owner : 0; }
+  DEVICE bool has_line(u32 i) const { return i32(i) < i32(lines - line); }
+};
+
+// That of the thread's line `i`, if the format has one.
+DEVICE float wide_scale(const Pass& pass, Corner at, u32 i) {
+  if (F::BLOCK && !F::HAS_TENSOR_SCALE || BY_LINE && !at.has_line(i)) return 1.0f;
+  if (!pass.amaxes) return pass.output.to.given.at<F>(at.matrix);
+  const float amax = __uint_as_float(pass.amaxes[at.amax_index(i)]);
   return F::HAS_TENSOR_SCALE ? tensor_scale_for(amax) : scale_for(amax);
 }
 
-extern "C" __global__ __launch_bounds__({{threads}}) void grouptile_{{kind}}(const __grid_constant__ Pass pass) {
+DEVICE void measure(const Pass& pass, const Square& square, Corner at) {
+  if constexpr (BY_LINE) {
+#pragma unroll
+    for (u32 i = 0; i < 8; ++i) {
+      Run run;
+      square.read(i, run);
+      const float amax = amax_of<SIDE / 8>(run);
+      if (at.has_line(i) && at.k % SIDE == 0) atomicMax(pass.amaxes + at.amax_index(i), __float_as_uint(amax));
+    }
+  } else {
+    const float amax = square.amax<SIDE>();
+    if (threadIdx.x == 0) atomicMax(pass.amaxes + at.amax_index(0), __float_as_uint(amax));
+  }
+}
+
+constexpr u32 BLOCK = F::BLOCK ? F::BLOCK : SIDE;
+
+// `amax` is that of the run's block, and `wide` its wide scale.
+DEVICE Encoded<F> encode_line(const Pass& pass, Corner at, u32 i, const Run& run, float amax, float wide) {
+  if (!STOCHASTIC || !pass.random.seed || !at.has_line(i)) return {pass.output.to, run, amax, wide};
+  const uint2 key = row_key(pass.random, pass.place, at.line + i);
+  return {pass.output.to, run, amax, wide, [&](float x, int j) { return round_stochastically(x, draw(key, at.skipped + at.k + j)); }};
+}
+
+// Writes a thread's 8 lines, in order. The lanes of a block take turns to keep a line's scale, and store them together.
+struct Writer {
+  static constexpr u32 KEEPERS = BLOCK < 64 ? BLOCK / 8 : 8, RUN_BYTES = 8 / F::PER_BYTE;
+  const Output& output;
+  Corner at;
+  u32 byte = at.k / F::PER_BYTE, kept = 0;
+  char* packed = output.to.packed + at.matrix * output.to.matrix + at.line * output.to.pitch + byte;
+
+  DEVICE void write(u32 i, const Encoded<F>& encoded) {
+    const Scales& scales = output.to.scales;
+    const u32 keeper = at.k % BLOCK / 8, block = at.k / BLOCK;
+    const bool has_scale = keeper < KEEPERS && (F::BLOCK ? GROUPED || block * BLOCK < at.length : BY_LINE && block == 0);
+    if (i % KEEPERS == 0 || keeper == i % KEEPERS) kept = encoded.scale;
+    if (const u32 own = at.line + i + 1 - KEEPERS + keeper; (i + 1) % KEEPERS == 0)
+      store_scale<F>(scales, scales.at(at.matrix, own, block), kept, has_scale && own < at.lines && (BLOCK_LINES < SIDE || own % SIDE == 0));
+    encoded.store_packed(packed, at.has_line(i) && output.stores_whole && byte < output.width);
+    if (!output.stores_whole && at.has_line(i)) {
+#pragma unroll 1
+      for (u32 j = 0; j < RUN_BYTES && byte + j < output.width; ++j) packed[j] = __byte_perm(encoded.words[0], encoded.words[RUN_BYTES / 8], j);
+    }
+    packed += output.to.pitch;
+  }
+
+  DEVICE void write_wide_scale(u32 i, float wide) const {
+    if (at.k != 0 || !(BY_LINE ? at.has_line(i) : at.line + i == 0)) return;
+    if (F::HAS_TENSOR_SCALE) *output.to.scales.of_line(at.owner, at.line + i) = canonical(wide);
+    if (!F::BLOCK && !BY_LINE) *static_cast<float*>(output.to.scales.data) = canonical(wide);
+  }
+};
+
+{{#if (eq both_ways true)}}
+// The transpose of a square block has the same scale and codes, of which a thread has 8 x 8 bytes. `mirrored` is its corner there.
+DEVICE void write_transposed(const Output& output, Corner mirrored, const Encoded<F> (&lines)[8]) {
+  uint4 pairs[4];  // of transposed lines
+#pragma unroll
+  for (u32 k = 0; k < 8; k += 2) {
+    u32 of_two[4];  // bytes k and k + 1 of two lines
+#pragma unroll
+    for (u32 i = 0; i < 4; ++i) of_two[i] = __byte_perm(lines[2 * i].words[k / 4], lines[2 * i + 1].words[k / 4], k % 4 ? 0x7362 : 0x5140);
+    pairs[k / 2] = {__byte_perm(of_two[0], of_two[1], 0x5410), __byte_perm(of_two[2], of_two[3], 0x5410),
+                    __byte_perm(of_two[0], of_two[1], 0x7632), __byte_perm(of_two[2], of_two[3], 0x7632)};
+  }
+  swap_with_mirror<4>([&](u32 i) -> uint4& { return pairs[i]; });
+  Writer writer{output, mirrored};
+  Encoded<F> line = lines[0];
+#pragma unroll
+  for (u32 i = 0; i < 8; ++i) {
+    const uint4 pair = pairs[i / 2];
+    line.words[0] = i % 2 ? pair.z : pair.x, line.words[1] = i % 2 ? pair.w : pair.y;
+    writer.write(i, line);
+  }
+}
+
+{{/if}}
+extern "C" __global__ __launch_bounds__({{threads}}, {{blocks_per_sm}}) void grouptile_{{kind}}(const __grid_constant__ Pass pass) {
   const u32 inner_tiles = ACROSS ? pass.line_tiles : pass.k_tiles, outer_tiles = ACROSS ? pass.k_tiles : pass.line_tiles;
   const u32 inner = blockIdx.x % inner_tiles, outer = blockIdx.x / inner_tiles % outer_tiles, matrix = blockIdx.x / inner_tiles / outer_tiles;
-  const u32 top = (ACROSS ? inner : outer) * SIDE + threadIdx.x / 16 * 8, k = (ACROSS ? outer : inner) * SIDE + threadIdx.x % 16 * 8;
-  // Neighbouring lanes load along the inner axis, and then work along K.
-  const Range rows = GROUPED ? rows_of(pass, matrix) : Range{0, pass.length};
+  griddep_wait();
+  griddep_launch();
+  const u32 owner = GROUPED ? group_of(pass, matrix) : matrix, skipped = GROUPED ? (matrix - first_matrix(pass, owner)) * SIDE : 0;
+  const Range rows = GROUPED ? Range{pass.start_of(owner) + skipped, pass.start_of(owner + 1)} : Range{0, pass.length};
   const u32 lines = !GROUPED && pass.ends ? pass.start_of(pass.groups) : pass.lines;
-  const Range along_outer{(ACROSS ? rows.first : 0) + outer * SIDE + threadIdx.x / 16 * 8, ACROSS ? rows.end : lines};
-  Square square(pass, pass.data + matrix * pass.matrix_stride, along_outer, {inner * SIDE + threadIdx.x % 16 * 8, ACROSS ? lines : rows.end});
+  // Neighbouring lanes load along the inner axis, and then work along K.
+  const u32 down = threadIdx.x / 16 * 8, along = threadIdx.x % 16 * 8;
+  const Range along_outer{(ACROSS ? rows.first : 0) + outer * SIDE + down, ACROSS ? rows.end : lines};
+  Square square(pass, pass.data + matrix * pass.matrix_stride, along_outer, {inner * SIDE + along, ACROSS ? lines : rows.end});
   if (ACROSS) square.transpose_threads();
+  const Corner at{matrix, (ACROSS ? inner : outer) * SIDE + down, (ACROSS ? outer : inner) * SIDE + along, pass.lines, pass.length, owner, skipped};
+  if (MEASURES) return measure(pass, square, at);
 
-  const float of_square = SQUARE || MEASURES && !BY_LINE ? square.amax() : 0.0f;
-  if (MEASURES && !BY_LINE) {
-    if (threadIdx.x == 0) atomicMax(pass.amaxes, __float_as_uint(of_square));
-    return;
-  }
-  const Destination& to = pass.to;
-  const float of_all = MEASURES || BY_LINE ? 1.0f : outer_scale(pass, matrix, 0);
-  if (top == 0 && k == 0) {
-    if (F::HAS_TENSOR_SCALE) to.scales.of_tensor[matrix * to.scales.tensor_stride] = canonical(of_all);
-    if (!F::BLOCK && !BY_LINE) *static_cast<float*>(to.scales.data) = canonical(of_all);
-  }
-
-  constexpr u32 BLOCK = F::BLOCK ? F::BLOCK : SIDE, RUN_BYTES = 8 / F::PER_BYTE;
-  const u32 byte = k / F::PER_BYTE;
-  // The lanes of a block take turns to keep a line's scale, and store them together.
-  constexpr u32 KEEPERS = BLOCK < 64 ? BLOCK / 8 : 8;
-  const u32 keeper = k % BLOCK / 8, block = k / BLOCK;
-  const bool has_scale = keeper < KEEPERS && (F::BLOCK ? GROUPED || block * BLOCK < pass.length : BY_LINE && block == 0);
-  u32 kept;
+  const float of_square = BLOCK_LINES > 1 ? square.amax<BLOCK_LINES>() : 0.0f;
+  const float of_all = BY_LINE ? 1.0f : wide_scale(pass, at, 0);
+  Writer writer{pass.output, at};
+  Encoded<F> encoded[8];
 #pragma unroll
   for (u32 i = 0; i < 8; ++i) {
     Run run;
     square.read(i, run);
-    const u32 line = top + i;
-    const float amax = SQUARE ? of_square : amax_of<BLOCK / 8>(run);
-    const bool exists = line < pass.lines;
-    if (MEASURES) {
-      if (exists && k % SIDE == 0) atomicMax(pass.amaxes + matrix * pass.lines + line, __float_as_uint(amax));
-      continue;
-    }
-    const Encoded<F> encoded(run, amax, BY_LINE && exists ? outer_scale(pass, matrix, line) : of_all);
-    kept = i % KEEPERS == 0 || keeper == i % KEEPERS ? encoded.scale : kept;
-    if (const u32 own = line + 1 - KEEPERS + keeper; (i + 1) % KEEPERS == 0)
-      store_scale<F>(to.scales, to.scales.at(matrix, own, block), kept, has_scale && own < pass.lines && (!SQUARE || own % SIDE == 0));
-    char* packed = to.packed + matrix * to.matrix + line * to.pitch + byte;
-    encoded.store_packed(packed, exists && pass.stores_whole && byte < pass.width);
-    if (!exists || pass.stores_whole) continue;
-#pragma unroll
-    for (u32 at = 0; at < RUN_BYTES; ++at)
-      if (byte + at < pass.width) packed[at] = encoded.words[at / 4] >> at % 4 * 8;
+    const float wide = BY_LINE ? wide_scale(pass, at, i) : of_all;
+    encoded[i] = encode_line(pass, at, i, run, BLOCK_LINES > 1 ? of_square : amax_of<BLOCK / 8>(run), wide);
+    writer.write(i, encoded[i]), writer.write_wide_scale(i, wide);
   }
+{{#if (eq both_ways true)}}
+  write_transposed(pass.transposed, {matrix, inner * SIDE + down, outer * SIDE + along, pass.length, pass.lines}, encoded);
+{{/if}}
 }

@@ -8,18 +8,21 @@ struct PackedChunk {
   static constexpr u32 ELEMENTS = 16 * F::PER_BYTE, SCALES = F::SCALE == Scale::F32 ? 0 : ceil_div(ELEMENTS, F::BLOCK ? F::BLOCK : 1);
   u32 words[4], scales[2];
 
-  // `to` is the swizzled address of the first 8 elements. One NaN among the values makes them all NaN, which costs less
-  // than finding it and gives the same product.
-  template <bool SMALL> DEVICE void store(u32 to) const {
-    const bool has_nan = F::ELEMENT == Element::E4m3 && (nans_of(words[0]) | nans_of(words[1]) | nans_of(words[2]) | nans_of(words[3])) & 0x80808080;
+  // `to` is the swizzled address of the first 8 elements. If they run ALONG_K, one NaN among them makes them all NaN, which
+  // costs less than finding it and gives the same product.
+  template <bool SMALL, bool ALONG_K> DEVICE void store(u32 to) const {
+    constexpr bool HAS_NANS = F::ELEMENT == Element::E4m3;
+    const bool has_nan = HAS_NANS && ALONG_K && (nans_of(words[0]) | nans_of(words[1]) | nans_of(words[2]) | nans_of(words[3])) & 0x80808080;
 #pragma unroll
     for (u32 octet = 0; octet < ELEMENTS / 8; ++octet) {
       const u32 factor = has_nan ? TWO_NANS : factor_of<F>(scales[octet * 8 * SCALES / ELEMENTS]);
       float pairs[4];
 #pragma unroll
       for (u32 i = 0; i < 4; ++i) {
-        const u32 expanded = F::PER_BYTE == 2 ? expand_e2m1(words[octet], i) : expand_e4m3(words[(2 * octet + i / 2) % 4], i % 2 * 2, i % 2 * 2 + 1);
-        pairs[i] = __uint_as_float(scaled<F, SMALL>(expanded, SMALL ? unbiased<F>(factor) : factor));
+        const u32 word = words[F::PER_BYTE == 2 ? octet : 2 * octet + i / 2], first = i % 2 * 2;
+        const u32 expanded = F::PER_BYTE == 2 ? expand_e2m1(word, i) : expand_e4m3(word, first, first + 1);
+        const u32 nans = HAS_NANS && !ALONG_K ? expand_nans(word, first, first + 1) : 0;
+        pairs[i] = __uint_as_float(scaled<F, SMALL>(expanded, SMALL ? unbiased<F>(factor) : factor) | nans);
       }
       st_shared_v4(to ^ 16 * octet, pairs);
     }
@@ -147,7 +150,7 @@ struct Dequantizer {
     const u32 line = thread() / ACROSS, own = to + line * 128 + (thread() % ACROSS * ELEMENTS * 2 ^ line % 8 * 16);
 #pragma unroll
     for (u32 i = 0; i < COUNT; ++i)
-      if (IS_A || i * STRIDE + line < lines) loaded.chunks[i].template store<SMALL>(own + i * STRIDE * 128);
+      if (IS_A || i * STRIDE + line < lines) loaded.chunks[i].template store<SMALL, !MN_MAJOR>(own + i * STRIDE * 128);
   }
 };
 

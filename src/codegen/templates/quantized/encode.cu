@@ -14,6 +14,11 @@ struct GivenScale {
   }
 };
 
+// Where a quantised tensor goes. Strides count bytes.
+struct Destination {
+{{fields.Destination}}
+};
+
 DEVICE float nan_if_infinite(float x) { return fmaf(x, 0.0f, x); }
 
 // The largest magnitude in the runs of LANES neighbouring lanes, leaving out those where `counts` is false.
@@ -52,6 +57,16 @@ template <Element ELEMENT> DEVICE u32 encode(float x) {
 
 {{> encode_pair}}
 
+// One of the two e2m1 numbers round `x`, chosen by a `uniform` number so that the mean is `x`. It saturates.
+DEVICE float round_stochastically(float x, float uniform) {
+  const float magnitude = minimum(fabsf(x), 6.0f), step = magnitude < 2.0f ? 0.5f : magnitude < 4.0f ? 1.0f : 2.0f;
+  const float steps = magnitude * (magnitude < 2.0f ? 2.0f : magnitude < 4.0f ? 1.0f : 0.5f), below = floorf(steps);
+  return copysignf((below + (uniform < steps - below)) * step, x);
+}
+struct ToNearest {
+  DEVICE float operator()(float x, int) const { return x; }  // encoding does it
+};
+
 // Stores take a predicate, as a branch would keep runs from interleaving.
 #define STORE_IF(wanted, what, to, ...) \
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p st.global." what "; }" ::"l"(to), "r"(u32(wanted)), __VA_ARGS__)
@@ -66,8 +81,10 @@ template <class F>
 struct Encoded {
   u32 scale, words[2 / F::PER_BYTE];
 
-  // `outer` is the scale of the line or of the tensor, in the formats that have one.
-  DEVICE Encoded(const Run& run, float amax, float outer) {
+  Encoded() = default;
+  // `outer` is the scale of the line or of the tensor, in the formats that have one. NVFP4 passes element `i` through
+  // `round(scaled, i)`.
+  template <class Round = ToNearest> DEVICE Encoded(const Destination& to, const Run& run, float amax, float outer, Round round = {}) {
     if constexpr (F::BLOCK == 0) {
       scale = __float_as_uint(canonical(outer));
       fill([&](int i) { return __fdiv_rn(nan_if_infinite(run[i]), outer); });
@@ -78,13 +95,13 @@ struct Encoded {
       fill([&](int i) { return exact_quotient(run[i] * boost, divisor, reciprocal); });
     } else if constexpr (F::SCALE == Scale::E8m0) {
       constexpr u32 TOP = F::ELEMENT == Element::E2m1 ? 2 : 8;  // the exponent of the largest value
-      scale = amax == amax ? max(__float_as_uint(amax) >> 23, TOP) - TOP : 0xff;
+      scale = amax == amax ? max((__float_as_uint(amax) + to.carry) >> 23, TOP) - TOP : 0xff;
       const float reciprocal = amax == amax ? __uint_as_float((254 - scale) << 23) : NOT_A_NUMBER;
       fill([&](int i) { return run[i] * reciprocal; });
     } else {
       scale = encode<Element::E4m3>(maximum(__fdiv_rn(__fdiv_rn(amax, 6.0f), outer), 0x1p-6f));
       const float reciprocal = __fdiv_rn(__frcp_rn(outer), decode<Element::E4m3>(scale));
-      fill([&](int i) { return run[i] * reciprocal; });
+      fill([&](int i) { return round(run[i] * reciprocal, i); });
     }
   }
 
@@ -98,9 +115,4 @@ struct Encoded {
     if constexpr (F::PER_BYTE == 2) STORE_IF(wanted, "b32 [%0], %2", to, "r"(words[0]));
     else STORE_IF(wanted, "v2.b32 [%0], {%2, %3}", to, "r"(words[0]), "r"(words[1]));
   }
-};
-
-// Where a quantised tensor goes. Strides count bytes.
-struct Destination {
-{{fields.Destination}}
 };

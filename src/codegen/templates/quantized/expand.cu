@@ -29,6 +29,8 @@ template <class F> DEVICE u32 unbiased(u32 pair) { return mul_bf16x2(pair, power
 
 // Sets the top bit of each byte that is e4m3's NaN. The other bits mean nothing.
 DEVICE u32 nans_of(u32 word) { return (word & 0x7f7f7f7f) + 0x01010101; }
+// For bytes `first` and `second`: a bf16 with all bits set, which is NaN, where the byte is NaN, and otherwise 0.
+DEVICE u32 expand_nans(u32 word, u32 first, u32 second) { return prmt(nans_of(word), 0, 0x8888 + first * 0x11 + second * 0x1100); }
 
 // An 8-bit scale as two copies of a bf16. A float32 scale gives 1 here, as promotion applies it later.
 template <class F> DEVICE u32 factor_of(u32 bits) {

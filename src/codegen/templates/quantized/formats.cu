@@ -23,6 +23,8 @@ struct Scales {
   DEVICE u32 at(u32 m, u32 l, u32 b) const { return m * matrix + (l >> shift) * line + b * block; }
   // Unless `half_stride` is 0, each half of a matrix's lines has a tensor scale of its own.
   DEVICE float tensor_scale(u32 m, bool second_half) const { return __ldg(of_tensor + (m * tensor_stride + (second_half ? half_stride : 0))); }
+  // Unless `line_stride` is 0, each line has.
+  DEVICE float* of_line(u32 m, u32 l) const { return of_tensor + (m * tensor_stride + l * line_stride); }
 };
 
 // The magnitude of a finite float with MANTISSA bits of mantissa, whose least normal number is 2^LEAST.

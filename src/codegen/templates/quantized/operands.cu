@@ -45,5 +45,14 @@ DEVICE void apply_tensor_scales(float (&acc)[2][MAX_ROWS / 2], const Quantized (
       for (u32 row = 0; row < MAX_ROWS / 4; ++row) acc[i / 2][row / 2 * 4 + i % 2 * 2 + row % 2] *= scale;
     }
   }
-  if constexpr (FormatB::HAS_TENSOR_SCALE) multiply(acc, operands[1].scales.tensor_scale(tile.group, false));
+  if constexpr (FormatB::HAS_TENSOR_SCALE && WGRAD) {
+    multiply(acc, operands[1].scales.tensor_scale(tile.group, false));
+  } else if constexpr (FormatB::HAS_TENSOR_SCALE) {
+#pragma unroll
+    for (u32 row = 0; row < MAX_ROWS / 4; ++row) {
+      const float scale = __ldg(operands[1].scales.of_line(0, tile.row + min(row / 2 * 8 + lane_id() % 4 * 2 + row % 2, tile.rows - 1)));
+#pragma unroll
+      for (u32 i = 0; i < 4; ++i) acc[i / 2][row / 2 * 4 + i % 2 * 2 + row % 2] *= scale;
+    }
+  }
 }

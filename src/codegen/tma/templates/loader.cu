@@ -53,18 +53,6 @@ struct StageLoader {
         tma_multicast(blocks, to + atom * ATOM_BYTES + skip * 128, operands.b[0],
               clipped(work.tile.row + atom * ATOM, 0, work.start + k + skip, work.start + work.size), full);
   }
-{{else if (eq wgrad true)}}
-  // In FP8, a k-tile is one matrix of each operand. B's map has all of its matrices one under the other.
-  DEVICE u32 matrix() const { return first_matrix(work.tile, work.start) + k / 128; }
-
-  DEVICE void load_a(u32 col, u32 halves, u32 to) const {
-    if (halves) load_box(to, operands.a[2 - halves], {0, col, 0, 0, matrix()}, full, EVICT_NORMAL);
-  }
-
-  DEVICE void load_b(u32 blocks, u32 height, u32 to) const {
-    const u32 skip = rank * height / 2;
-    tma_multicast(blocks, to + skip * 128, operands.b[height / HEIGHT_STEP - 1], 0, matrix() * p.k + work.tile.row + skip, full);
-  }
 {{else}}
   // With pairs, a warpgroup tile is 64 first halves and then the 64 second halves, so that one thread ends up with both.
   // Only interleaved N-major weights stay mixed, as TMA cannot pull them apart.

@@ -1,0 +1,103 @@
+"""A step in block FP8 quantises each tensor once, where it is made or read anyway, and that changes no bit."""
+
+from collections import Counter
+
+import pytest
+import torch
+from activations import SRELU, SWIGLU
+from oracle import assert_same_bits
+from problems import Mlp
+from test_gather import GROUPS, copying, gathering, problem
+from torch.utils.checkpoint import checkpoint
+
+import grouptile as gt
+from layers import assert_identical, batch, experts, step
+
+pytestmark = pytest.mark.usefixtures("one_thread")
+
+
+def kinds(action):
+    with gt.record() as launches:
+        action()
+    return Counter(launch.kind for launch in launches)
+
+
+@pytest.mark.parametrize("precision", ["fp8_block", "mxfp8"])
+@pytest.mark.parametrize("contiguous", ["k", "n"])
+def test_tokens_have_the_codes_that_their_sorted_copies_would(precision, contiguous, device):
+    for sizes in [(1, 8, 8), (333, 328, 128), (90, 36, 24)]:
+        ids, leaves = problem(*sizes, contiguous, device)
+        assert_identical(gathering(ids, leaves, precision=precision), copying(ids, leaves, precision=precision))
+
+
+def test_so_has_one_token_with_one_choice(device):
+    ids, (tokens, w1, w2, weights) = problem(1, 136, 8, device=device)
+    y = gt.moe(tokens, w1, w2, ids[:, :1] * 0, weights[:, :1], gt.swiglu, precision="fp8_block")
+    assert_identical(y, gt.expert_mlp(tokens, w1[0], w2[0], prob=weights[:, 0], precision="fp8_block"))
+
+
+@pytest.mark.parametrize("precision", ["fp8_block", "nvfp4"])
+def test_a_dropped_token_may_hold_anything(precision, device):
+    ids, leaves = problem(300, 72, 40, device=device)
+    ids[::7], ids[0] = -1, GROUPS
+    expected = gathering(ids, leaves, precision=precision, seed=0)
+    leaves[0].detach()[::7] = torch.nan
+    assert_identical(gathering(ids, leaves, precision=precision, seed=0), expected)
+
+
+@pytest.mark.parametrize(("formula", "cols"), [(SWIGLU, 384), (SRELU, 200)], ids=["swiglu", "srelu"])
+def test_dact_writes_the_codes_that_dx_would_make(formula, cols, device):
+    mlp = Mlp(formula, device, [150, 0, 33, 1], k=144, cols=cols, grid=False, extras=["prob"], precision="fp8_block")
+    (x, w1, w2, prob), dy = mlp.tensors.values(), mlp.seeds["y"]
+    kernels = gt.Step(mlp.offs, formula.epilogue, prob=prob, precision="fp8_block")
+    dc = kernels.dact(dy, w2, kernels.fc1(x, w1)[1], ["dc"])["dc"]
+    expected = {"x.grad": kernels.dx(dc, w1), "w1.grad": kernels.dw1(dc, x)}
+    assert_same_bits(expected, mlp.run())
+    assert_identical(mlp.run(["x"])["x.grad"], expected["x.grad"])
+
+
+@pytest.mark.gpu
+def test_a_step_of_moe_has_a_quantiser_for_each_weight_the_tokens_and_dy():
+    ids, leaves = problem(333, 256, 128)
+
+    def run():
+        return gathering(ids, leaves, precision="fp8_block", schedule="backend hopper")
+
+    others = {"route": 1, "rows": 4, "wgrad": 2, "combine": 3, "sum_slots": 1}
+    assert kinds(run) == others | {"quantize": 4}
+    with gt.cache_weights():
+        run()
+        assert kinds(run) == others | {"quantize": 2}
+
+
+def test_the_forward_pass_saves_the_transposes_that_the_backward_multiplies():
+    def saved(layer, tokens, *rest):
+        shapes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda each: shapes.append((each.dtype, each.shape)), id):
+            layer(tokens, *rest)
+        return [shape for dtype, shape in shapes if dtype == torch.uint8]
+
+    layer, (tokens, *rest) = (
+        experts("cpu", precision="fp8_block", dtype=torch.bfloat16),
+        batch("cpu", dtype=torch.bfloat16),
+    )
+    assert saved(layer, tokens, *rest) == [layer.w1.mT.shape, layer.w2.mT.shape]
+    assert saved(layer, tokens.detach(), *rest) == [layer.w2.mT.shape]
+
+
+def test_a_checkpoint_may_be_recomputed_outside_the_block_that_kept_its_weights(device):
+    def call(*given):
+        with gt.cache_weights():
+            return checkpoint(layer, *given, use_reentrant=False)
+
+    layer, given = experts(device, precision="fp8_block", dtype=torch.bfloat16), batch(device, dtype=torch.bfloat16)
+    assert_identical(step(layer, *given, call), step(layer, *given))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_weight_gradients_stay_in_16_bits(dtype, device):
+    mlp = Mlp(SWIGLU, device, dtype=dtype, grid=False)
+    operands = mlp.seeds["y"], mlp.tensors["x"]
+    narrow = [each.bfloat16() if dtype == torch.float32 else each for each in operands]
+    got = gt.grouped_wgrad(*operands, mlp.offs, precision="fp8_block")
+    assert_identical(got, gt.grouped_wgrad(*narrow, mlp.offs, dtype=dtype))
