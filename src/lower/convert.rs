@@ -91,11 +91,8 @@ impl Converter<'_> {
         };
         let (backend, direction) = (self.backend, Direction::Gathered);
         let quantizer = Quantizer { backend, recipe, dtype: tensor.dtype, direction, measures: false };
-        self.steps.push(Step::helper(
-            Helper::Quantize(quantizer),
-            (rows * threads_per_row).div_ceil(THREADS as usize),
-            pass,
-        ));
+        let blocks = (rows * threads_per_row).div_ceil(THREADS as usize);
+        self.steps.push(Step::helper(Helper::Quantize(quantizer), blocks, pass));
         Ok(())
     }
 

@@ -79,8 +79,8 @@ def test_so_does_one_with_a_precision(precision, backend, device):
 
 def test_the_single_operations_compile_with_a_precision():
     def model(x, w, offs):
-        y = gt.grouped_linear(x, list(w), offs, gt.swiglu, precision="nvfp4")
-        return y + gt.grouped_wgrad(x.detach(), x.detach(), offs, precision="mxfp4").sum()
+        y = gt.grouped_linear(x, list(w), offs, gt.swiglu, precision="nvfp4", seed=1)
+        return y + gt.grouped_wgrad(x.detach(), x.detach(), offs, precision="nvfp4", seed=2).sum()
 
     x, w = batch("cpu", dtype=torch.float32)[0], experts("cpu", dtype=torch.float32).w1
     assert_identical(*(with_gradients(each(x, w, ends_for(x)), [x, w]) for each in (compiled(model), model)))

@@ -4,14 +4,14 @@ from collections import Counter
 
 import pytest
 import torch
-from activations import SRELU, SWIGLU
+from activations import EXAMPLES, SRELU, SWIGLU
 from oracle import assert_same_bits
 from problems import Mlp
 from test_gather import GROUPS, copying, gathering, problem
 from torch.utils.checkpoint import checkpoint
 
 import grouptile as gt
-from layers import assert_identical, batch, experts, step
+from layers import assert_identical, batch, experts, step, with_gradients
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 
@@ -54,6 +54,29 @@ def test_dact_writes_the_codes_that_dx_would_make(formula, cols, device):
     expected = {"x.grad": kernels.dx(dc, w1), "w1.grad": kernels.dw1(dc, x)}
     assert_same_bits(expected, mlp.run())
     assert_identical(mlp.run(["x"])["x.grad"], expected["x.grad"])
+
+
+LAYERS = {
+    "pair": lambda w1, w2: (gt.Pair(*w1.chunk(2, 1)), w2, {}),
+    "lora": lambda *weights: (*(gt.LoRA(w, w[:, :16] / 8, w[..., :16] / 8) for w in weights), {}),
+    "post": lambda w1, w2: (w1, w2, {"post": gt.silu}),
+    "norm": lambda w1, w2: (w1, w2, {"act": gt.Epilogue.load(EXAMPLES / "polynorm.gt")(a1=1, a2=1, a3=1, b=0)}),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layer", LAYERS)
+def test_other_layers_have_the_rounding_errors_of_the_cpu(layer):
+    """The CPU leaves no quantiser to another kernel. Errors that were not its own would be 1.4 times as large."""
+
+    def results(device, precision):
+        ids, (tokens, w1, w2, weights) = _, leaves = problem(333, 256, 128, device=device)
+        *layers, options = LAYERS[layer](w1 / 2, w2 / 2)
+        y = gt.moe(tokens, *layers, ids, weights, **{"act": gt.swiglu} | options, precision=precision)
+        return [each.cpu().double() for each in with_gradients(y, leaves)]
+
+    for got, expected, exact in zip(results("cuda", "fp8_block"), results("cpu", "fp8_block"), results("cpu", None)):
+        assert (got - expected).norm() < (exact - expected).norm() / 3
 
 
 @pytest.mark.gpu
