@@ -111,6 +111,8 @@ pub struct TmaMap {
     pub strides: [u64; 5],
     /// The extents of the box that one copy moves.
     pub box_extents: [u32; 5],
+    /// The bytes from `address` on that surely exist. The extents may reach far past them.
+    pub allocated_bytes: usize,
 }
 
 #[derive(Clone, Copy, Debug)]

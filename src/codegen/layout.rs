@@ -120,6 +120,16 @@ impl Layout {
         self.batch.extent == 0 || self.line.extent == 0 || self.col.extent == 0
     }
 
+    /// From the start of one matrix to its end. Those of a list may each have an allocation of their own.
+    pub fn matrix_bytes(&self) -> usize {
+        if self.is_empty() {
+            return 0;
+        }
+        let (col, half) = self.across();
+        let last: usize = [self.line, col, half].iter().map(|along| (along.extent - 1) * along.stride).sum();
+        (last + 1) * self.dtype.size()
+    }
+
     pub fn is_interleaved(&self) -> bool {
         self.pairs != Pairs::Halves
     }
@@ -182,5 +192,23 @@ impl Layout {
             half: Dimension { stride: pairs.block(run) * col_stride, ..self.half },
             pairs,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_matrix_ends_at_its_last_element() {
+        let w = Tensor::new(Address::Zeros, DType::Bf16, &[3, 128, 40]);
+        let n_major = Tensor { strides: [128 * 40, 1, 128].into_iter().collect(), ..w.clone() };
+        for (halves, pairs) in [(1, Pairs::Halves), (2, Pairs::Halves), (2, "interleave:32".parse().unwrap())] {
+            assert_eq!([&w, &n_major].map(|w| Layout::weights(w, halves, pairs).matrix_bytes()), [128 * 40 * 2; 2]);
+        }
+        let sliced =
+            Tensor { strides: [64, 1].into_iter().collect(), ..Tensor::new(Address::Zeros, DType::F32, &[5, 8]) };
+        assert_eq!(Layout::matrix(&sliced).matrix_bytes(), (4 * 64 + 8) * 4);
+        assert_eq!(Layout::matrix(&Tensor::new(Address::Zeros, DType::F32, &[0, 8])).matrix_bytes(), 0);
     }
 }

@@ -141,7 +141,23 @@ pub struct Grid {
 }
 
 /// A `CUtensorMap`.
-pub struct TensorMap(sys::CUtensorMap);
+pub struct TensorMap {
+    encoded: sys::CUtensorMap,
+    /// The bits of its second word that the driver sets wrongly.
+    wrong_bits: u64,
+}
+
+impl TensorMap {
+    /// Says that the tensor's allocation may end after so many bytes.
+    ///
+    /// On Blackwell, bit 85 of a map promises at least 128 KiB. If there are fewer, a copy that goes out of bounds may
+    /// fault. Some drivers set the bit for small tensors (the release notes of 595.71.05 have this remedy), and none can
+    /// tell the size of a tensor whose extents reach past its end.
+    pub fn allocated(self, bytes: usize, arch: Arch) -> Self {
+        let is_too_small = matches!(arch, Arch::Sm100 | Arch::Sm103) && bytes < 128 << 10;
+        Self { wrong_bits: u64::from(is_too_small) << (85 - 64), ..self }
+    }
+}
 
 impl Current {
     /// Runs calls that a stream capture would otherwise forbid, and that do not touch the captured stream.
@@ -306,13 +322,15 @@ impl Current {
                 sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
         };
-        status.result().map(|()| TensorMap(map)).map_err(failed("encode a tensor map"))
+        status.result().map(|()| TensorMap { encoded: map, wrong_bits: 0 }).map_err(failed("encode a tensor map"))
     }
 
     /// The bytes of the same map for a tensor that starts at `base`.
-    pub fn readdressed(&self, &TensorMap(mut map): &TensorMap, base: DevicePtr) -> Result<[[u8; 8]; 16]> {
+    pub fn readdressed(&self, map: &TensorMap, base: DevicePtr) -> Result<[[u8; 8]; 16]> {
+        let TensorMap { encoded: mut map, wrong_bits } = *map;
         // SAFETY: the map is one that the driver has encoded, and `base` is not touched.
         let status = unsafe { sys::cuTensorMapReplaceAddress(&mut map, base.0 as *mut c_void) };
+        map.opaque[1] &= !wrong_bits;
         status.result().map(|()| map.opaque.map(u64::to_le_bytes)).map_err(failed("give a tensor map its address"))
     }
 }
@@ -366,5 +384,19 @@ impl Drop for Buffer {
             // SAFETY: the buffer is ours, and the driver waits for work that still uses it. A failure leaks it.
             let _ = unsafe { result::free_sync(self.address.0) };
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_small_tensors_on_blackwell_lose_bit_85() {
+        let wrong_bits = |(bytes, arch)| {
+            TensorMap { encoded: sys::CUtensorMap { opaque: [0; 16] }, wrong_bits: 0 }.allocated(bytes, arch).wrong_bits
+        };
+        let cases = [(131_071, Arch::Sm100), (0, Arch::Sm103), (131_072, Arch::Sm100), (0, Arch::Sm90)];
+        assert_eq!(cases.map(wrong_bits), [1 << 21, 1 << 21, 0, 0]);
     }
 }

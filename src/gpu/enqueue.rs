@@ -74,7 +74,7 @@ impl Gpu {
             lower::Step::Launch { kernel, blocks, cluster, parameters } => Ok(Step::Launch {
                 grid: Grid { blocks, cluster, pdl: kernel.waits_for_previous },
                 kernel: self.kernels.get(&self.device, kernel)?,
-                parameters: Parameters::new(parameters, &current, self.scratch.zeros())?,
+                parameters: Parameters::new(parameters, &current, self)?,
             }),
         };
         let ops = ops.into_iter().map(|LoweredOp { steps, workspace_bytes, main }| {
@@ -85,23 +85,23 @@ impl Gpu {
 }
 
 impl Parameters {
-    /// Each map gets the address `placeholder` until it is used.
-    fn new(parameters: Vec<Packed>, current: &Current, placeholder: DevicePtr) -> Result<Self> {
+    /// Each map has the address of the GPU's zeros until it is used.
+    fn new(parameters: Vec<Packed>, current: &Current, gpu: &Gpu) -> Result<Self> {
         let mut all = Self { bytes: Vec::new(), starts: Vec::new(), addresses: Vec::new(), maps: Vec::new() };
         for Packed { bytes, addresses, maps } in parameters {
             let start = all.bytes.len();
             all.starts.push(start);
             all.bytes.extend(bytes);
             all.addresses.extend(addresses.into_iter().map(|(at, address)| (start + at, address)));
-            for (at, TmaMap { address, element_bytes, rank, extents, strides, box_extents }) in maps {
+            for (at, TmaMap { address, element_bytes, rank, extents, strides, box_extents, allocated_bytes }) in maps {
                 let map = current.tensor_map(
-                    placeholder,
+                    gpu.scratch.zeros(),
                     element_bytes,
                     &extents[..rank],
                     &strides[1..rank],
                     &box_extents[..rank],
                 )?;
-                all.maps.push((start + at, address, map));
+                all.maps.push((start + at, address, map.allocated(allocated_bytes, gpu.arch())));
             }
         }
         Ok(all)

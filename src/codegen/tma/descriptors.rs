@@ -61,7 +61,8 @@ pub fn atom(plan: &Plan) -> u32 {
 fn map<const RANK: usize>(layout: &Layout, dimensions: [(Dimension, u32); RANK]) -> Value {
     let (address, element_bytes) =
         (if layout.is_empty() { Address::Zeros } else { layout.address }, layout.dtype.size());
-    let mut map = TmaMap { address, element_bytes, rank: RANK, extents: [1; 5], strides: [0; 5], box_extents: [1; 5] };
+    let (extents, strides, box_extents, allocated_bytes) = ([1; 5], [0; 5], [1; 5], layout.matrix_bytes());
+    let mut map = TmaMap { address, element_bytes, rank: RANK, extents, strides, box_extents, allocated_bytes };
     for (at, (Dimension { extent, stride }, in_box)) in dimensions.into_iter().enumerate() {
         let extent = if layout.is_empty() { 1 } else { extent };
         let stride = if extent == 1 { ALIGNMENT } else { stride * element_bytes };
