@@ -126,6 +126,21 @@ fn the_cost_model_picks_the_cluster_by_the_width() {
 }
 
 #[test]
+fn a_tile_that_is_too_tall_is_told_what_holds_its_product() {
+    let plan = |arch: &str, lines| {
+        let mut call = call(Kernel::Fc2, lines, &[300], 512);
+        call.options.arch = arch.parse().unwrap();
+        Plan::new(&call).map(|plan| plan.emit()).map_err(|error| error.to_string())
+    };
+    assert!(plan("sm_90", "backend hopper; tile 224 x 128").unwrap_err().contains("does not fit in registers"));
+    assert!(plan("sm_100", "backend blackwell; tile 256 x 128").unwrap().contains("MAX_ROWS = 192;"));
+    assert_eq!(
+        plan("sm_100", "backend blackwell; tile 272 x 128").unwrap_err(),
+        "`tile 272 x 128` does not fit in tensor memory: each row takes a column, and a consumer has 256"
+    );
+}
+
+#[test]
 fn a_schedule_that_just_fills_shared_memory_fits_and_one_more_stage_does_not() {
     // A block of an H100 has 227 KiB. The stages take 192, the buffers 32, and barriers and hoisted values 3.
     for (tile, stages, stage_bytes) in [("128 x 128", 6, 32 << 10), ("128 x 256", 4, 48 << 10)] {

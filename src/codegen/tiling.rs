@@ -18,7 +18,7 @@ const SMALL_BATCH_ROWS: u32 = 128;
 
 /// What a mainloop allows and prefers, for one epilogue.
 pub struct Limits {
-    /// A taller tile would spill registers.
+    /// A taller tile would spill registers, or leave room for too few stages.
     pub max_rows: u32,
     /// A tile that is taller than this must be a multiple of it.
     pub row_multiple: u32,
@@ -34,6 +34,8 @@ pub struct Limits {
     pub unrolls_epilogue: bool,
     /// The end of the message for an epilogue that fits with no tile.
     pub advice: &'static str,
+    /// A consumer's columns of tensor memory, if the product lies there and not in registers.
+    pub tmem_columns: Option<u32>,
 }
 
 /// One tile that the search tries.
@@ -100,7 +102,7 @@ pub fn gemm(key: KernelKey, epilogue: EpiloguePlan) -> Result<Plan> {
     let mut tile = Candidate {
         key: &key,
         epilogue: &epilogue,
-        rows: lines.tile.map_or(Ok(max_rows), |tile| rows_of(tile, grain))?.min(max_rows),
+        rows: lines.tile.map_or(Ok(max_rows), |tile| rows_of(tile, grain, &limits))?.min(max_rows),
         wg_tiles: width.unwrap_or(limits.wg_tiles),
         stages: limits.stages,
         epilogue_stages: limits.epilogue_stages,
@@ -165,13 +167,20 @@ fn wg_tiles(lines: &ScheduleOptions) -> Result<Option<u32>> {
     }
 }
 
-fn rows_of(tile: TileShape, grain: u32) -> Result<u32> {
+fn rows_of(tile: TileShape, grain: u32, limits: &Limits) -> Result<u32> {
     let rows = tile.rows / grain * grain;
     if rows == 0 {
         let reason = if grain == SUBTILE { "a sum over rows needs whole subtiles" } else { "a fragment is the least" };
         refuse!(Plan, "`tile {tile}` is too short: {reason}, which is {grain} rows");
     }
-    if rows + BASE_REGISTERS > MAX_REGISTERS {
+    if let Some(columns) = limits.tmem_columns {
+        if rows > columns {
+            refuse!(
+                Plan,
+                "`tile {tile}` does not fit in tensor memory: each row takes a column, and a consumer has {columns}"
+            );
+        }
+    } else if rows + BASE_REGISTERS > MAX_REGISTERS {
         refuse!(
             Plan,
             "`tile {tile}` does not fit in registers: {rows} accumulators + {BASE_REGISTERS} others = {}, and a thread \

@@ -86,6 +86,7 @@ impl codegen::Mainloop for Mainloop {
             epilogue_stages: epilogue.usual_stages(key.lines.buffers),
             unrolls_epilogue: false,
             advice: ", or try the schedule line `backend portable`, which needs less",
+            tmem_columns: Some(CONSUMER_COLUMNS),
         }
     }
 

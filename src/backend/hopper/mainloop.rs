@@ -186,6 +186,7 @@ impl codegen::Mainloop for Mainloop {
             epilogue_stages: self.epilogue_stages(key, epilogue),
             unrolls_epilogue: epilogue.is_light() && !is_blockwise && epilogue.fragment_cost() <= UNROLLED_COST,
             advice: ", or try the schedule line `backend portable`, which needs less",
+            tmem_columns: None,
         }
     }
 

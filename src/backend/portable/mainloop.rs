@@ -95,6 +95,7 @@ impl codegen::Mainloop for Mainloop {
             epilogue_stages: epilogue.usual_stages(key.lines.buffers),
             unrolls_epilogue: epilogue.is_light(),
             advice: "",
+            tmem_columns: None,
         }
     }
 
