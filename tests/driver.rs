@@ -66,6 +66,19 @@ fn blackwell_keeps_the_portable_back_end_and_is_told_once() {
     assert!(refusal.contains("the back end `blackwell` needs sm_100a or sm_103a, and this is sm_90a"), "{refusal}");
 }
 
+#[test]
+fn the_doctor_names_the_back_end_or_says_why_there_is_none() {
+    let report = |capability, asked| {
+        let (card, mut doctor) = (driver(capability, 227), grouptile(&["doctor"]));
+        finish(doctor.env("LD_LIBRARY_PATH", card.path()).env("GROUPTILE_BACKEND", asked), 0).0
+    };
+    assert!(report((10, 0), "").contains("back end   portable\n"));
+    assert!(report((10, 0), "blackwell").contains("back end   blackwell\n"));
+    let on_hopper = report((9, 0), "blackwell");
+    assert!(on_hopper.contains("back end   unusable: the back end `blackwell` needs sm_100a"), "{on_hopper}");
+    assert!(!on_hopper.contains("and run on"), "{on_hopper}");
+}
+
 /// NVRTC 13.0 knows sm_88, and our table does not.
 #[test]
 fn such_a_card_is_compiled_for_if_nvrtc_knows_it() {
