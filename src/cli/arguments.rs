@@ -211,6 +211,9 @@ pub struct SelfTest {
     /// With --self-test, run only these cases
     #[arg(long, value_name = "CASE", value_delimiter = ',', requires = "self_test")]
     pub only: Vec<String>,
+    /// With --self-test, leave out the cases that are timed
+    #[arg(long, requires = "self_test", conflicts_with = "only")]
+    pub no_timing: bool,
     /// With --self-test, how long a case may take before it counts as a hang
     #[arg(long, value_name = "SECONDS", default_value_t = 60, requires = "self_test")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]

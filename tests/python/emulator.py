@@ -1,7 +1,9 @@
 """Runs the small GPU tests on the Blackwell back end, on a Hopper card: `python tests/python/emulator.py -n 8`.
 
-Arguments go to pytest. Two small libraries stand between grouptile and NVIDIA's: one says that the card is sm_100, and
-the other swaps the header of tcgen05 instructions for `tests/support/tcgen05.cu` and compiles for sm_90a.
+Arguments go to pytest, unless they are a command line, such as `grouptile doctor --self-test --no-timing`.
+
+Two small libraries stand between grouptile and NVIDIA's: one says that the card is sm_100, and the other swaps the
+header of tcgen05 instructions for `tests/support/tcgen05.cu` and compiles for sm_90a.
 """
 
 import hashlib
@@ -25,7 +27,10 @@ TOO_LONG = ["two_to_the_31", "100_runs", "bits_of_a_step", "compile", "planted_f
 
 
 def shared_library(path, *arguments):
-    subprocess.run(["cc", "-shared", "-fPIC", "-Wl,--no-as-needed", *arguments, "-ldl", "-o", path], check=True)
+    """It is renamed into place, since another run may have the old one loaded."""
+    built = path.with_suffix(f".{os.getpid()}")
+    subprocess.run(["cc", "-shared", "-fPIC", "-Wl,--no-as-needed", *arguments, "-ldl", "-o", built], check=True)
+    built.replace(path)
     return str(path)
 
 
@@ -56,9 +61,13 @@ def environment(folder, *faults):
     }
 
 
-if __name__ == "__main__":
-    chosen = any(".py" in argument for argument in sys.argv[1:])
+def small_tests(arguments):
+    chosen = any(".py" in argument for argument in arguments)
     files = [] if chosen else [str(ROOT / f"tests/python/test_{name}.py") for name in FILES]
     small = " and ".join(f"not {name}" for name in TOO_LONG)
-    pytest = [sys.executable, "-m", "pytest", "-m", "gpu", "-k", small, *files, *sys.argv[1:]]
-    os.execve(sys.executable, pytest, environment(ROOT / "target/emulator"))
+    return ["pytest", "-m", "gpu", "-k", small, *files, *arguments]
+
+
+if __name__ == "__main__":
+    module = sys.argv[1:] if sys.argv[1:2] == ["grouptile"] else small_tests(sys.argv[1:])
+    os.execve(sys.executable, [sys.executable, "-m", *module], environment(ROOT / "target/emulator"))

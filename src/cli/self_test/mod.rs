@@ -9,7 +9,7 @@ mod worker;
 use std::ffi::OsString;
 use std::time::Duration;
 
-use self::cases::Case;
+use self::cases::{Case, Test};
 use self::child::{Child, Verdict};
 use super::arguments::SelfTest;
 use super::io::console;
@@ -25,7 +25,8 @@ pub fn run(arguments: &SelfTest, launcher: &[OsString]) -> Result<()> {
     if !arguments.worker.is_empty() {
         return worker::run(&cases::named(&arguments.worker)?);
     }
-    let (cases, limit) = (cases::selected(&arguments.only)?, Duration::from_secs(arguments.time_limit.into()));
+    let (mut cases, limit) = (cases::selected(&arguments.only)?, Duration::from_secs(arguments.time_limit.into()));
+    cases.retain(|case| !(arguments.no_timing && matches!(case.test, Test::Timed(..))));
     let (mut child, machine) = Child::start(launcher, &cases, limit)?;
     console::print(&format!("{machine}\n\n"))?;
 
