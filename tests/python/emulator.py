@@ -23,7 +23,7 @@ FILES = """
     blackwell ragged layouts wgrad reductions data weights lora decoding moe determinism timeline row_statistics
     quantized_gemms nvfp4_checkpoints precision
 """.split()  # noqa: SIM905
-TOO_LONG = ["two_to_the_31", "100_runs", "bits_of_a_step", "compile", "planted_fault"]
+TOO_LONG = ["two_to_the_31", "100_runs", "bits_of_a_step", "compile"]
 
 
 def shared_library(path, *arguments):

@@ -53,6 +53,7 @@ def emulated(folder, operands, edits):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("operands", ["bf16", "fp8"])
 def test_it_passes_without_a_planted_fault(operands, tmp_path):
     outcome = emulated(tmp_path, operands, [])
@@ -60,6 +61,7 @@ def test_it_passes_without_a_planted_fault(operands, tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_fails_it(fault, tmp_path):
     operands, symptom, edits = FAULTS[fault]

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import card
 import pytest
 import safetensors.numpy
 import torch
@@ -211,7 +212,7 @@ import sys, torch, grouptile as gt
 from grouptile._runtime.layer import Layer
 
 def run(layer, request, arguments, first, original=Layer.run):
-    print(*layer.native.kernel_keys(request, arguments, first.device, "sm_90a"))
+    print(*layer.native.kernel_keys(request, arguments, first.device, sys.argv[2]))
     return original(layer, request, arguments, first)
 
 Layer.run = run
@@ -257,11 +258,10 @@ BARE = ["swiglu", "--without", "bias,bias1,bias2", "--type", "prob=f32"]
     ids=["learnable", "listed", "fp8_block", "nvfp4"],
 )
 def test_a_step_asks_only_for_kernels_that_were_compiled_ahead(script, options, device, monkeypatch):
-    ahead = {
-        line.split()[0] for line in grouptile("compile", *options, "--step", "--arch", "sm_90a").stdout.splitlines()
-    }
+    arch = card.arch() if device == "cuda" else "sm_90"
+    ahead = {line.split()[0] for line in grouptile("compile", *options, "--step", "--arch", arch).stdout.splitlines()}
     monkeypatch.setenv("GROUPTILE_LOG", "1")
-    done = subprocess.run([sys.executable, "-c", PREAMBLE + script, device], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-c", PREAMBLE + script, device, arch], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     asked = set(done.stdout.split())
     assert len(asked) >= 8 and asked <= ahead

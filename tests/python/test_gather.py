@@ -84,6 +84,7 @@ def test_a_mode_sees_the_same_step():
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("contiguous", ["k", "n"])
 def test_no_sorted_copy_is_stored(contiguous):
     ids, (tokens, w1, w2, weights) = problem(20_000, 1024, 8, contiguous)

@@ -80,6 +80,7 @@ def test_other_layers_have_the_rounding_errors_of_the_cpu(layer):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 def test_a_step_of_moe_has_a_quantiser_for_each_weight_the_tokens_and_dy():
     ids, leaves = problem(333, 256, 128)
 

@@ -83,6 +83,7 @@ def test_the_sum_follows_the_order_of_the_ids(top, hidden, dtype, device):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("ffn", [128, 512])
 def test_a_step_is_at_most_11_launches_and_all_are_ours(ffn):
     layer = gt.nn.Experts(8, 256, ffn, device="cuda", dtype=torch.bfloat16, schedule="backend hopper")

@@ -34,7 +34,7 @@ def test_without_a_gpu_a_script_says_so(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["hopper", "portable"])
+@pytest.mark.parametrize("backend", [pytest.param("hopper", marks=pytest.mark.hopper), "portable"])
 def test_it_passes(backend):
     report = self_test("--time-limit", "300", status=0, GROUPTILE_BACKEND=backend).stdout  # for a debug build
     print(report)

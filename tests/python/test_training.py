@@ -3,10 +3,10 @@
 import gc
 import hashlib
 import json
-import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import card
 import pytest
 import torch
 from test_process import assert_runs_in_a_new_process
@@ -83,8 +83,7 @@ def test_the_saved_product_is_freed_before_the_last_weight_gradient():
     product, before = ids.numel() * 1024 * 2, torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     torch.autograd.grad(y, [layer.w1, layer.w2], y.detach())
-    gathers = os.environ.get("GROUPTILE_BACKEND", "hopper") == "hopper"
-    sorted_tokens = 0 if gathers else product // 2
+    sorted_tokens = 0 if card.backend() == "hopper" else product // 2
     assert torch.cuda.max_memory_allocated() - before < layer.w1.nbytes + layer.w2.nbytes + sorted_tokens + product / 4
 
 
