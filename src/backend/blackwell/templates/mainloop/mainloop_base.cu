@@ -47,7 +47,6 @@ struct MainloopBase {
     const u32 start = smem_address(SHARED.pipeline + offset), a = start + buffers.consumer % WG_TILES * A_BYTES, b = start + WG_TILES * A_BYTES;
     const u32 instruction = instruction_descriptor(work.height());
     wait_full(stage);
-    if (DEQUANTIZES_A || DEQUANTIZES_B) fence_proxy_async();  // threads wrote it, and the MMA reads as TMA does
     tcgen05_fence_after_thread_sync();
 #pragma unroll
     for (u32 k_step = 0; k_step < BLOCK_K / K_STEP; ++k_step)

@@ -52,7 +52,7 @@ struct Mainloop : MainloopBase {
   using MainloopBase::MainloopBase;
   Accumulators acc;
 
-  static DEVICE void extra_warpgroup(const Operands& operands, const Problem& p, u32 rank, u32) { dequantize(operands, p, rank); }
+  static DEVICE void extra_warpgroup(const Operands& operands, const Problem& p, u32 rank, u32) { dequantize<true>(operands, p, rank); }
 
   DEVICE void mma() {
     const Scales& of_a = operands.quantized[0].scales;

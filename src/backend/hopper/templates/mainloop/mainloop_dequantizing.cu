@@ -15,5 +15,5 @@ struct Mainloop : Mainloop16Bit {
     apply_tensor_scales(acc, operands.quantized, p, tile, warp);
   }
 
-  static DEVICE void extra_warpgroup(const Operands& operands, const Problem& p, u32 rank, u32) { dequantize(operands, p, rank); }
+  static DEVICE void extra_warpgroup(const Operands& operands, const Problem& p, u32 rank, u32) { dequantize<false>(operands, p, rank); }
 };
