@@ -54,6 +54,7 @@ pub const ALL: &[Case] = &[
     case("reductions", Test::Gemm("reductions", RAGGED)),
     case("atomics", Test::Gemm("atomics", RAGGED)),
     case("row_statistics", Test::Gemm("norm_and_dropout", RAGGED)),
+    case("fp8_output", Test::Gemm("fp8_output", Widths { n: 512, ..RAGGED })),
     case("fp8_block", Test::Gemm("fp8_output --precision fp8_block", Widths { n: 512, ..RAGGED })),
     case("fp8_block_dact", Test::Gemm("srelu --kernel dact --precision fp8_block", RAGGED)),
     case("mxfp4", Test::Gemm("silu --precision mxfp4", RAGGED)),
@@ -134,6 +135,8 @@ mod tests {
             let variants: [fn(&KernelKey) -> bool; 3] =
                 [|key| key.small_batch, |key| key.pointer_array, |key| key.low_rank.is_some()];
             assert!(variants.iter().all(|is_variant| plans().any(|plan| is_variant(&plan.key))));
+            let widths = BTreeSet::from_iter(plans().filter_map(|plan| Some(plan.gemm.as_ref()?.wg_tiles)));
+            assert_eq!(widths, [1, 2].into(), "{name}");
             mainloops.extend(plans().filter_map(|plan| Some(format!("{name} {:?}", plan.gemm.as_ref()?.mainloop))));
         }
         for mainloop in
