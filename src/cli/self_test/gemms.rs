@@ -12,8 +12,9 @@ use crate::common::error::refuse;
 use crate::common::schedule::ScheduleOptions;
 use crate::gpu::{Gpu, Track};
 use crate::program::Program;
+use crate::quant::Precision;
 use crate::tune::Timing;
-use crate::{Epilogue, Reduce, Result, Schedule, Tensor};
+use crate::{DType, Epilogue, Reduce, Result, Schedule, Tensor};
 
 /// The runs that are timed, after as many that warm the card up.
 const TIMED_RUNS: usize = 25;
@@ -43,6 +44,9 @@ pub fn program(line: &str, extents: Extents) -> Result<Program> {
 pub fn check(gpu: &Arc<Gpu>, line: &str, widths: Widths, repeats: &[(Schedule, u32)]) -> Result<String> {
     let mut call = with_job(line, |job| random::call(job, ragged(widths), 0))?;
     call.offs = Some(Tensor::offsets(&SIZES)?);
+    if call.options.precision == Some(Precision::Nvfp4) {
+        call = call.seed(Tensor::zeros(DType::I64, &[])?); // so that gradients round stochastically
+    }
     let mut first = gpu.upload(&call)?;
     first.run(1)?;
     let parts = first.outputs()?;

@@ -83,7 +83,8 @@ pub fn fp8_weights() -> Result<Vec<Problem>> {
     let by_block = Problem::quantized(Format::Fp8Block128x128)?.under(Precision::Fp8Block).wanting(&["x"]);
     let by_row = Problem::quantized(Format::Fp8Row)?;
     let x = quant::quantize(by_row.arguments.tensor("x")?, Format::Fp8Row, None)?;
-    Ok(vec![by_block, by_row.with("x", x)])
+    let trained = Problem::plain()?.under(Precision::Fp8Block).wanting(&["x", "w"]);
+    Ok(vec![by_block, by_row.with("x", x), trained])
 }
 
 pub fn fp4_weights() -> Result<Vec<Problem>> {
@@ -124,11 +125,16 @@ impl Problem {
         problem.draw("w1", &[GROUPS, 2 * ffn, hidden])?.draw("w2", &[GROUPS, hidden, ffn])
     }
 
-    /// A plain GEMM on weights in this format.
-    fn quantized(format: Format) -> Result<Self> {
+    /// A GEMM without an activation, on operands that can be quantised.
+    fn plain() -> Result<Self> {
         let problem = Self { act: Epilogue::linear(), unit: EXACTLY_SCALED, ..Self::new(Operation::Linear)? };
-        let mut problem = problem.grouped("x", 352)?;
-        let w = quant::quantize(&problem.drawn(&[GROUPS, 208, 352])?, format, None)?;
+        problem.grouped("x", 352)?.draw("w", &[GROUPS, 208, 352])
+    }
+
+    /// The same on weights in this format.
+    fn quantized(format: Format) -> Result<Self> {
+        let problem = Self::plain()?;
+        let w = quant::quantize(problem.arguments.tensor("w")?, format, None)?;
         Ok(problem.with("w", w))
     }
 
@@ -162,7 +168,7 @@ impl Problem {
     fn program(&self, pass: Pass, arguments: &Host, schedule: Option<&Schedule>) -> Result<Program> {
         let options = Options { schedule: schedule.cloned().map(Arc::new), ..self.options.clone() };
         let wanted = if pass == Pass::Backward { &self.wanted[..] } else { &[] };
-        Layer::new(self.operation, &self.act, options).program(pass, arguments, wanted)
+        Layer::new(self.operation, &self.act, options).saving_transposes(&["w"]).program(pass, arguments, wanted)
     }
 
     /// Calls `run` for each pass. What it gives for the forward, the backward reads.
