@@ -4,7 +4,7 @@ use super::{Binding, Bindings, BufferId, Combine, Layer, Op, Program, Wanted};
 use crate::call::{Argument, Checked, Side};
 use crate::common::environment::Environment;
 use crate::common::error::refuse;
-use crate::quant::{self, Precision, Quantized, Recipe};
+use crate::quant::{self, Format, Precision, Quantized, Recipe};
 use crate::{Along, Axes, Call, DType, Kernel, Operand, Options, Result, Tensor};
 
 /// A tensor inside a program.
@@ -135,6 +135,29 @@ impl<'a> Builder<'a> {
             call.seed = self.arguments.optional("seed")?.cloned();
         }
         Ok(call.seed.is_some())
+    }
+
+    /// Whether the pass that quantises this argument also gives its transpose, which takes square blocks.
+    pub fn saves_transpose(&self, name: &str, recipe: Recipe) -> bool {
+        recipe.format == Format::Fp8Block128x128 && self.layer.transposes.iter().any(|saved| saved == name)
+    }
+
+    /// Quantises `x`, which is the argument `name`. A transpose that is saved becomes the result `NAME.mT`.
+    pub fn quantize(
+        &mut self,
+        name: &str,
+        x: &Symbol,
+        recipe: Recipe,
+        tensor_scale: Option<&Symbol>,
+    ) -> Result<Quantized<BufferId>> {
+        let saves_transpose = self.saves_transpose(name, recipe);
+        let mut room_for = |x: &Symbol| self.program.quantized(&quant::layout_for(x, recipe, tensor_scale)?);
+        let to = room_for(x)?;
+        let transposed = saves_transpose.then(|| room_for(&x.clone().transposed())).transpose()?;
+        self.last.extend(transposed.clone().map(|transposed| (format!("{name}.mT"), transposed.into(), None)));
+        let (x, tensor_scale) = (x.clone(), tensor_scale.cloned());
+        self.program.ops.push(Op::Quantize { x, recipe, tensor_scale, to: to.clone(), transposed });
+        Ok(to)
     }
 
     /// The first output of a call that gives it unquantised.

@@ -126,8 +126,9 @@ impl Layer {
         Self { searches_for_nan: true, ..self }
     }
 
-    /// Under block FP8, makes a training pass quantise each of these `weights` together with its transpose, which becomes
-    /// the further result `NAME.mT`. That spares the backward a pass over the weights, and holds a byte for each until then.
+    /// Under block FP8, makes a training pass or [`Operation::Quantize`] quantise each of these `weights` together with
+    /// its transpose, which becomes the further result `NAME.mT`. That spares the backward a pass over the weights, and
+    /// holds a byte for each until then.
     pub fn saving_transposes(self, weights: &[impl AsRef<str>]) -> Self {
         Self { transposes: weights.iter().map(|name| name.as_ref().to_owned()).collect(), ..self }
     }

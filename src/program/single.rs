@@ -4,10 +4,10 @@
 use super::activation::Activation;
 use super::builder::{Builder, Symbol, dtype_of};
 use super::first::{self, FirstGemm};
-use super::{BufferId, Op, Operation};
+use super::{BufferId, Operation};
 use crate::call::Operands;
 use crate::common::error::refuse;
-use crate::quant::{self, Format, Precision, Recipe, Role};
+use crate::quant::{Format, Precision, Recipe, Role};
 use crate::{Call, DType, Kernel, Operand, Result};
 
 pub fn forward(b: &mut Builder, saves: bool) -> Result<()> {
@@ -93,14 +93,7 @@ pub fn quantize(b: &mut Builder, format: Format) -> Result<()> {
     let (x, tensor_scale) = (b.arguments.tensor(b.arguments.first_name())?, b.arguments.optional("tensor_scale")?);
     let is_weights = b.layer.options.precision.is_some_and(|precision| precision.weights() == format);
     let recipe = Recipe { format, role: if is_weights { Role::Weights } else { Role::Stored } };
-    let to = b.program.quantized(&quant::layout_for(x, recipe, tensor_scale)?)?;
-    b.program.ops.push(Op::Quantize {
-        x: x.clone(),
-        recipe,
-        tensor_scale: tensor_scale.cloned(),
-        to: to.clone(),
-        transposed: None,
-    });
+    let to = b.quantize(b.arguments.first_name(), x, recipe, tensor_scale)?;
     b.program.result("values", to, None);
     Ok(())
 }

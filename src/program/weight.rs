@@ -4,10 +4,10 @@
 //! kernel adds the projection's product with `b` to its accumulators.
 
 use super::builder::{Builder, Symbol};
-use super::{Binding, BufferId, Op, Wanted};
+use super::{Binding, BufferId, Wanted};
 use crate::call::{Argument, Operands, Side};
 use crate::common::error::refuse;
-use crate::quant::{self, Format, Quantized};
+use crate::quant::Quantized;
 use crate::{Call, Epilogue, Kernel, Operand, Result};
 
 /// A GEMM's rows, and what errors call them.
@@ -91,32 +91,19 @@ impl Weight {
             b.last.push((self.part("projected"), projected.clone().into(), saves));
         }
         let call = self.linear_after(b, kernel, epilogue, x, projected.as_ref())?;
-        if saves.is_some() && b.layer.transposes.iter().any(|name| name == self.name) {
-            return self.saving_transpose(b, call);
-        }
-        Ok(call)
+        if saves.is_some() { self.saving_transpose(b, call) } else { Ok(call) }
     }
 
-    /// Quantises the call's weights ahead of it, if that can give their transpose in the same pass.
+    /// Quantises the call's weights ahead of it, if the same pass is to give their transpose.
     fn saving_transpose(&self, b: &mut Builder, mut call: Call<BufferId>) -> Result<Call<BufferId>> {
-        let recipe = call.recipe(Side::A).filter(|recipe| recipe.format == Format::Fp8Block128x128);
-        let (Operands::Linear { w: Operand::Plain(w), .. }, Some(recipe)) = (&call.operands, recipe) else {
+        let Some(recipe) = call.recipe(Side::A).filter(|&recipe| b.saves_transpose(self.name, recipe)) else {
             return Ok(call);
         };
         call.clone().with_epilogue(Epilogue::linear()).outputs()?; // so that errors name the weights
-        let layouts = [w.clone(), w.clone().transposed()].map(|w| quant::layout_for(&w, recipe, None));
-        let [to, transposed] = layouts.map(|layout| b.program.quantized(&layout?));
-        let (to, transposed) = (to?, transposed?);
-        b.last.push((self.part("mT"), transposed.clone().into(), None));
-        b.program.ops.push(Op::Quantize {
-            x: w.clone(),
-            recipe,
-            tensor_scale: None,
-            to: to.clone(),
-            transposed: Some(transposed),
-        });
-        if let Operands::Linear { w, .. } = &mut call.operands {
-            *w = to.into();
+        if let Operands::Linear { w, .. } = &mut call.operands
+            && let Operand::Plain(plain) = w
+        {
+            *w = b.quantize(self.name, plain, recipe, None)?.into();
         }
         Ok(call)
     }

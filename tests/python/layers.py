@@ -51,6 +51,11 @@ def step(layer, tokens, ids, weights, call=None):
     return with_gradients((layer if call is None else call)(tokens, ids, weights), leaves)
 
 
+def saved_transposes(y):
+    """The shapes of the FP8 weights that a layer's output holds for its backward."""
+    return [each.shape for each in y.grad_fn.saved_tensors if each.dtype == torch.uint8]
+
+
 def assert_identical(got, expected):
     torch.testing.assert_close(got, expected, rtol=0, atol=0)
 

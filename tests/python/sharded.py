@@ -1,4 +1,4 @@
-"""Run on two ranks by test_distributed.py: bf16 experts with float32 learnable inputs, under DDP and FSDP2."""
+"""Run on two ranks by test_distributed.py: bf16 experts under DDP and FSDP2, mostly with float32 learnable inputs."""
 
 import copy
 
@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 import grouptile as gt
-from layers import GROUPS, STARRELU, TOP, assert_identical, batch, experts
+from layers import GROUPS, STARRELU, TOP, assert_identical, batch, experts, saved_transposes
 
 INITIAL = {"scale": torch.linspace(0.8, 0.9, GROUPS), "shift": -0.45}
 
@@ -82,6 +82,17 @@ def from_meta():
     return model
 
 
+def check_block_fp8():
+    """Between the passes, FSDP frees the gathered weights, and no FP8 copy of them stays."""
+    sharded, alone = (experts(None, precision="fp8_block", dtype=torch.bfloat16) for _ in range(2))
+    fully_shard(sharded, mesh=MESH, reshard_after_forward=True)
+    for layer in (sharded, alone):
+        y = layer(*batch("cpu", dtype=torch.bfloat16))
+        assert not saved_transposes(y)
+        y.sum().backward()
+    assert_identical(whole(sharded.w1.grad), alone.w1.grad)
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     MESH = init_device_mesh("cpu", (dist.get_world_size(),))
@@ -92,4 +103,5 @@ if __name__ == "__main__":
     check(shard(Model(), mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)))
     check(shard(Model().float()).bfloat16())
     check(from_meta())
+    check_block_fp8()
     leave()

@@ -62,7 +62,7 @@ def test_every_mode_moves_the_weights_as_one_process_does(ranks, where, toleranc
             assert (weights[name] - expected).norm() < tolerance * (expected - first[name]).norm(), (mode, name)
 
 
-def test_float32_learnable_inputs_train_beside_bf16_weights():
+def test_learnable_inputs_and_block_fp8_under_ddp_and_fsdp():
     torchrun(2, Path(__file__).with_name("sharded.py"))
 
 

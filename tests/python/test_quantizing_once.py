@@ -8,10 +8,9 @@ from activations import EXAMPLES, SRELU, SWIGLU
 from oracle import assert_same_bits
 from problems import Mlp
 from test_gather import GROUPS, copying, gathering, problem
-from torch.utils.checkpoint import checkpoint
 
 import grouptile as gt
-from layers import assert_identical, batch, experts, step, with_gradients
+from layers import assert_identical, with_gradients
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 
@@ -90,32 +89,8 @@ def test_a_step_of_moe_has_a_quantiser_for_each_weight_the_tokens_and_dy():
     others = {"route": 1, "rows": 4, "wgrad": 2, "combine": 3, "sum_slots": 1}
     assert kinds(run) == others | {"quantize": 4}
     with gt.cache_weights():
-        run()
+        assert kinds(run) == others | {"quantize": 4}
         assert kinds(run) == others | {"quantize": 2}
-
-
-def test_the_forward_pass_saves_the_transposes_that_the_backward_multiplies():
-    def saved(layer, tokens, *rest):
-        shapes = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda each: shapes.append((each.dtype, each.shape)), id):
-            layer(tokens, *rest)
-        return [shape for dtype, shape in shapes if dtype == torch.uint8]
-
-    layer, (tokens, *rest) = (
-        experts("cpu", precision="fp8_block", dtype=torch.bfloat16),
-        batch("cpu", dtype=torch.bfloat16),
-    )
-    assert saved(layer, tokens, *rest) == [layer.w1.mT.shape, layer.w2.mT.shape]
-    assert saved(layer, tokens.detach(), *rest) == [layer.w2.mT.shape]
-
-
-def test_a_checkpoint_may_be_recomputed_outside_the_block_that_kept_its_weights(device):
-    def call(*given):
-        with gt.cache_weights():
-            return checkpoint(layer, *given, use_reentrant=False)
-
-    layer, given = experts(device, precision="fp8_block", dtype=torch.bfloat16), batch(device, dtype=torch.bfloat16)
-    assert_identical(step(layer, *given, call), step(layer, *given))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])

@@ -90,10 +90,10 @@ class _Function(torch.autograd.Function):
         first = next(iter(arguments.values()))
         wanted = [each.wanted if each.owners is None else main_grad.usual(each.wanted, each.owners) for each in inputs]
         accumulated = [each.wanted[0] for each in inputs if each.owners is not None]
-        request = Request("training", wanted, accumulated, _saved_transposes(layer, kept))
+        request = Request("training", wanted, accumulated, _read_transposed(layer, kept))
         results = [*launch(layer, request, arguments).items()]
         outputs = [output for _, output in results[: len(epilogue.outputs)]]
-        kept.update(sorted(results[len(outputs) :]))  # in one order with any cache, as checkpointing needs
+        kept.update(results[len(outputs) :])
 
         structures: dict[str, Any] = dict.fromkeys(kept)
         tensors: list[Tensor] = []
@@ -187,7 +187,7 @@ def _is_read(layer: Layer, name: str, trained: set[str]) -> bool:
     return epilogue._native.backward_reads(epilogue.inputs[0] if name == "c" else name.removeprefix("act."))
 
 
-def _saved_transposes(layer: Layer, kept: Arguments) -> Sequence[str]:
+def _read_transposed(layer: Layer, kept: Arguments) -> Sequence[str]:
     """The weights that the backward pass multiplies, and would have to quantise to FP8."""
     if layer.options.precision != "fp8_block":
         return ()

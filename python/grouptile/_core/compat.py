@@ -44,6 +44,11 @@ def is_below_subclass() -> bool:
     return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
 
 
+def has_saved_tensor_hooks() -> bool:
+    """Whether `saved_tensors_hooks` are in force, as under non-reentrant checkpointing or `save_on_cpu`."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def will_run(node: Any) -> bool:
     """Whether the current backward pass reaches this node of the autograd graph."""
     try:

@@ -16,7 +16,8 @@ from .._core.tensors import DTYPES, is_watched, require_memory, tensors_of
 from .._epilogue import named
 from .._quantized import Quantized, Transposed, assembled, taken_apart
 from .layer import ADAPTERS, WEIGHTS, Arguments, Layer, Options, Request, layer_for
-from .weights import kept_transposes, with_weights_quantized
+from .transposes import note_saved, worth_saving
+from .weights import with_weights_quantized
 
 LIBRARY = torch.library.Library("grouptile", "DEF")
 
@@ -25,11 +26,14 @@ def launch(layer: Layer, request: Request, arguments: Arguments) -> Arguments:
     """The results by name. The first argument must have the call's rows, and decides its device."""
     first = _first_tensor(arguments)
     if is_watched(arguments.values(), first):
-        # An operator's results are its own to overwrite, so it could not return the transposes that a cache keeps.
-        return _dispatch(layer, request._replace(transposes=()), arguments)
-    kept = kept_transposes(layer, request.transposes, arguments) if request.transposes else None
-    results = layer.run(request, with_weights_quantized(layer, request, arguments, in_graph=False), first)
-    return results | kept if kept else results
+        return _dispatch(layer, request._replace(transposes=()), arguments)  # a compiler plans its own memory
+    if not request.transposes:
+        return layer.run(request, with_weights_quantized(layer, request, arguments, in_graph=False), first)
+    saved = worth_saving(request.transposes, arguments)
+    arguments = with_weights_quantized(layer, request, arguments, in_graph=False)
+    results = layer.run(request._replace(transposes=[*saved]), arguments, first)
+    note_saved(saved, results)
+    return results
 
 
 def _first_tensor(arguments: Arguments) -> Tensor:

@@ -30,7 +30,7 @@ class Request(NamedTuple):
     direction: str  # inference, training or backward
     wanted: Sequence[Wanted] = ()
     accumulated: Sequence[str] = ()  # the weights whose gradients will be added to a `main_grad`
-    transposes: Sequence[str] = ()  # the weights that a training pass also returns transposed in FP8, as `NAME.mT`
+    transposes: Sequence[str] = ()  # the weights that the pass may also return transposed in FP8, as `NAME.mT`
 
 
 INFERENCE = Request("inference")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from .._core.tensors import require_memory, stacked, tensors_of
 from .._epilogue import LINEAR
 from .._quantized import Quantized, Transposed
-from .layer import INFERENCE, WEIGHTS, Arguments, Layer, Options, Request, layer_for
+from .layer import WEIGHTS, Arguments, Layer, Options, Request, layer_for
 from .weight_cache import cached_weight
 
 _QUANTIZED = frozenset({Quantized, Transposed})
@@ -25,19 +24,11 @@ def with_weights_quantized(layer: Layer, request: Request, arguments: Arguments,
     for name in arguments.keys() & WEIGHTS:
         require_memory(name, arguments[name])
         if f"{name}.mT" not in arguments:
-            arguments[name] = _ready(layer, name, arguments[name], transposes, in_graph)
+            arguments[name] = _ready(layer, name, arguments[name], transposes, name in request.transposes, in_graph)
     return arguments
 
 
-def kept_transposes(layer: Layer, names: Sequence[str], arguments: Arguments) -> Arguments:
-    """The transposes of those of these weights that have kept copies. A training pass makes the others itself."""
-    for name in names:
-        require_memory(name, arguments[name])
-    copies = {f"{name}.mT": _kept(layer, name, arguments[name], True, in_graph=False) for name in names}
-    return {name: copy for name, copy in copies.items() if copy is not None}
-
-
-def _ready(layer: Layer, name: str, w: Any, transposes: bool, in_graph: bool) -> Any:
+def _ready(layer: Layer, name: str, w: Any, transposes: bool, both_ways: bool, in_graph: bool) -> Any:
     """The pass multiplies `w.mT` if it `transposes`, and the copy is made of what it multiplies."""
     if type(w) in _QUANTIZED:
         source = w.mT if isinstance(w, Transposed) else w
@@ -48,14 +39,11 @@ def _ready(layer: Layer, name: str, w: Any, transposes: bool, in_graph: bool) ->
             return w
     elif layer.options.precision is None:
         return w
-    elif not (copy := _kept(layer, name, w, transposes, in_graph)):
-        return stacked(w) if isinstance(w, list) else w
+    else:
+        make = partial(_quantize, layer, name, w, transposes, both_ways)
+        if not (copy := cached_weight(tensors_of(w), (layer.options.precision, transposes), make, in_graph)):
+            return stacked(w) if isinstance(w, list) else w
     return copy.mT if transposes else copy
-
-
-def _kept(layer: Layer, name: str, w: Any, transposes: bool, in_graph: bool) -> Quantized | None:
-    make = partial(_quantize, layer, name, w, transposes)
-    return cached_weight(tensors_of(w), (layer.options.precision, transposes), make, in_graph)
 
 
 def _transpose(w: Quantized) -> Quantized:
@@ -63,8 +51,12 @@ def _transpose(w: Quantized) -> Quantized:
     return Quantized._of(w.format, [part.clone(memory_format=torch.contiguous_format) for part in parts])
 
 
-def _quantize(layer: Layer, name: str, w: Any, transposes: bool) -> Quantized:
-    whole = stacked(w) if isinstance(w, list) else w
-    quantizer = layer_for(layer.native.weight_format, LINEAR, Options(precision=layer.options.precision))
-    copy: Quantized = quantizer.run(INFERENCE, {name: whole.mT if transposes else whole}, whole)["values"]
-    return copy
+def _quantize(layer: Layer, name: str, w: Any, transposes: bool, both_ways: bool) -> Quantized:
+    """A copy for the cache. With `both_ways`, the same kernel gives the cache the transpose for the backward pass."""
+    whole, precision = stacked(w) if isinstance(w, list) else w, layer.options.precision
+    quantizer = layer_for(layer.native.weight_format, LINEAR, Options(precision=precision))
+    request = Request("inference", transposes=[name] if both_ways else [])
+    copies: dict[str, Quantized] = quantizer.run(request, {name: whole.mT if transposes else whole}, whole)
+    if both_ways:
+        cached_weight(tensors_of(w), (precision, True), lambda: copies[f"{name}.mT"], in_graph=False)
+    return copies["values"]
