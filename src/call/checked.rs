@@ -60,7 +60,7 @@ impl<'a, D> Checked<'a, D> {
         };
         checked.inputs = checked.bind_inputs()?;
         checked.choose_outputs()?;
-        check_seed(call, sizes.rows)?;
+        check_random(call, sizes.rows)?;
         check_low_rank(call, sizes)?;
 
         if let Some(offsets) = call.group_offsets.as_ref().filter(|offsets| offsets.len() != sizes.groups) {
@@ -235,20 +235,29 @@ impl<'a, D> Checked<'a, D> {
     }
 }
 
-fn check_seed<D>(call: &Call<D>, rows: usize) -> Result<()> {
+fn check_random<D>(call: &Call<D>, rows: usize) -> Result<()> {
     let is_routed =
         |choices: &Tensor<D>| choices.dtype == DType::I32 && choices.shape == [rows, 1] && choices.is_dense(0);
     if !call.choices.as_ref().is_none_or(is_routed) {
         refuse!(Argument, "`route.choices` is not as the forward pass gave it");
     }
     match &call.seed {
-        Some(seed) if seed.dtype != DType::I64 => refuse!(Type, "`seed` has type {}; expected i64", seed.dtype),
-        Some(seed) if seed.count() != 1 => refuse!(Argument, "`seed` has shape {:?}; expected one element", seed.shape),
+        Some(seed) => check_seed(seed),
         None if call.epilogue.is_random() => {
             refuse!(Argument, "`seed` is missing, but `{}` calls `uniform()`", call.epilogue.name())
         }
-        _ => Ok(()),
+        None => Ok(()),
     }
+}
+
+pub fn check_seed<D>(seed: &Tensor<D>) -> Result<()> {
+    if seed.dtype != DType::I64 {
+        refuse!(Type, "`seed` has type {}; expected i64", seed.dtype);
+    }
+    if seed.count() != 1 {
+        refuse!(Argument, "`seed` has shape {:?}; expected one element", seed.shape);
+    }
+    Ok(())
 }
 
 fn check_low_rank<D>(call: &Call<D>, sizes: Sizes) -> Result<()> {
@@ -378,7 +387,7 @@ fn linear_type<D>(
     Ok(x.plain().map_or(DType::Bf16, |x| x.dtype))
 }
 
-fn quantizable<D>(name: &str, tensor: &Tensor<D>) -> Result<()> {
+pub fn quantizable<D>(name: &str, tensor: &Tensor<D>) -> Result<()> {
     if !matches!(tensor.dtype, DType::Bf16 | DType::F16 | DType::F32) {
         refuse!(Type, "`{name}` has type {}; expected bf16, f16 or f32, in a low-precision GEMM", tensor.dtype);
     }

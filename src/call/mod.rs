@@ -4,7 +4,7 @@ mod checked;
 mod offsets;
 mod operand;
 
-pub(crate) use checked::{Checked, Sizes};
+pub(crate) use checked::{Checked, Sizes, check_seed, quantizable};
 pub(crate) use offsets::bad_offsets;
 pub(crate) use offsets::group_ends;
 pub use operand::Operand;

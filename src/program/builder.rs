@@ -1,10 +1,10 @@
 //! Appends operations to a program, checking each and giving its outputs new buffers.
 
 use super::{Binding, Bindings, BufferId, Combine, Layer, Op, Program, Wanted};
-use crate::call::{Argument, Checked, Side};
+use crate::call::{Argument, Checked, Side, quantizable};
 use crate::common::environment::Environment;
 use crate::common::error::refuse;
-use crate::quant::{self, Format, Precision, Quantized, Recipe};
+use crate::quant::{self, Format, Precision, Quantized, Recipe, Role};
 use crate::{Along, Axes, Call, DType, Kernel, Operand, Options, Result, Tensor};
 
 /// A tensor inside a program.
@@ -128,13 +128,16 @@ impl<'a> Builder<'a> {
         call.with_options(Options { kernel: Some(kernel), ..self.layer.options.clone() })
     }
 
-    /// Says which operand of a GEMM is a gradient, and passes the seed if it is rounded stochastically. Gives whether so.
-    pub fn round_gradient(&self, call: &mut Call<BufferId>, side: Side) -> Result<bool> {
+    /// Says which operand of a GEMM is a gradient. If that is rounded stochastically, it passes what the numbers are
+    /// drawn by: the seed, and for routed rows their choices.
+    pub fn round_gradient(&self, call: &mut Call<BufferId>, side: Side) -> Result<()> {
         call.gradient = Some(side);
-        if call.recipe(side).is_some_and(Recipe::is_stochastic) {
-            call.seed = self.arguments.optional("seed")?.cloned();
+        let Some(recipe) = call.recipe(side).filter(|recipe| recipe.is_stochastic()) else { return Ok(()) };
+        call.seed = self.arguments.optional("seed")?.cloned();
+        if recipe.role == Role::Rows && call.seed.is_some() {
+            call.choices = self.arguments.optional("route.choices")?.cloned();
         }
-        Ok(call.seed.is_some())
+        Ok(())
     }
 
     /// Whether the pass that quantises this argument also gives its transpose, which takes square blocks.
@@ -150,6 +153,10 @@ impl<'a> Builder<'a> {
         recipe: Recipe,
         tensor_scale: Option<&Symbol>,
     ) -> Result<Quantized<BufferId>> {
+        if recipe.role == Role::Weights {
+            quantizable(name, x)?;
+            Quantized::layout(name, recipe.format, &x.shape)?;
+        }
         let saves_transpose = self.saves_transpose(name, recipe);
         let mut room_for = |x: &Symbol| self.program.quantized(&quant::layout_for(x, recipe, tensor_scale)?);
         let to = room_for(x)?;

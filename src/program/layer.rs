@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::builder::Builder;
 use super::{Binding, Bindings, Program, mlp, moe, single};
+use crate::call::check_seed;
 use crate::common::error::{hint, refuse};
 use crate::quant::Format;
 use crate::{DType, Epilogue, Kernel, Options, Result, Tensor};
@@ -137,6 +138,7 @@ impl Layer {
     pub fn program<D>(&self, pass: Pass, arguments: &Bindings<D>, wanted: &[Wanted]) -> Result<Program> {
         let mut program = Program::default();
         let arguments = arguments.try_map(|_, tensor| Ok(program.input(tensor)))?;
+        arguments.optional("seed")?.map(check_seed).transpose()?; // in NVFP4, only the backward pass would read it
         let mut builder = Builder { program, layer: self, arguments: &arguments, wanted, last: Vec::new() };
         let (b, saves) = (&mut builder, pass == Pass::Training);
         match (self.operation, pass) {

@@ -99,7 +99,6 @@ impl Weight {
         let Some(recipe) = call.recipe(Side::A).filter(|&recipe| b.saves_transpose(self.name, recipe)) else {
             return Ok(call);
         };
-        call.clone().with_epilogue(Epilogue::linear()).outputs()?; // so that errors name the weights
         if let Operands::Linear { w, .. } = &mut call.operands
             && let Operand::Plain(plain) = w
         {
@@ -137,8 +136,8 @@ impl Weight {
             call = call.plus_low_rank(rows, cols);
         }
         let mut call = b.scheduled(kernel, call.named([x_name, name]));
-        if self.is_transposed && b.round_gradient(&mut call, Side::B)? {
-            call.choices = b.arguments.optional("route.choices")?.cloned();
+        if self.is_transposed {
+            b.round_gradient(&mut call, Side::B)?;
         }
         Ok(call)
     }

@@ -147,6 +147,11 @@ def test_rounding_follows_the_generator(device):
     assert torch.equal(STATES[device](), before)
 
 
+def test_the_forward_pass_refuses_a_seed_that_only_the_backward_would_read():
+    with pytest.raises(TypeError, match="`seed` has type f32; expected i64"):
+        gt.grouped_linear(torch.ones(2, 16), torch.eye(16), precision="nvfp4", seed=torch.zeros(()))
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_rounds_alike(reentrant, device):
     def gradients(call):

@@ -201,6 +201,14 @@ def test_a_kept_copy_does_not_hide_freed_storage():
             product(w)
 
 
+@pytest.mark.parametrize("block", [nullcontext, gt.cache_weights])
+def test_errors_name_the_weights(block):
+    with block(), pytest.raises(TypeError, match="`w` has type f64; expected bf16, f16 or f32"):
+        gt.grouped_linear(X, random_weights().double().requires_grad_(), OFFS, precision="fp8_block")
+    with block(), pytest.raises(ValueError, match=r"`w` has shape \[2, 32, 31\]; expected an even last dimension"):
+        gt.grouped_linear(X[:, :31], random_weights()[..., :31], OFFS, precision="mxfp4")
+
+
 @torch.inference_mode()
 def test_generation():
     w = random_weights()
