@@ -86,6 +86,10 @@ pub trait Mainloop: Debug + Send + Sync {
     /// The warpgroup tiles in a block's tile, if it works with only one number of them.
     fn fixed_wg_tiles(&self, arch: Arch) -> Option<u32>;
 
+    /// Whether the rows lie on the MMA's M axis, and not on N as usual. The back end then supplies the templates
+    /// `rows_on_m/`, for the parts of an epilogue that depend on which thread holds which element.
+    fn has_rows_on_m(&self) -> bool;
+
     /// Where the search for a tile starts.
     fn limits(&self, key: &KernelKey, epilogue: &EpiloguePlan) -> Limits;
 

@@ -10,6 +10,9 @@ use crate::quant::Format;
 pub fn kernel(plan: &Plan) -> String {
     let Plan { key, epilogue, block, .. } = plan;
     let halves = epilogue.product_halves();
+    let axis = if epilogue.has_rows_on_m { 'm' } else { 'n' };
+    let by_axis = ["epilogue_loop", "low_rank", "quantized_store", "reductions"];
+    let by_axis = by_axis.map(|part| (part, format!("rows_on_{axis}/{part}")));
     let common = json!({
         "entry": plan.entry(),
         "arch": key.arch.to_string(),
@@ -17,6 +20,10 @@ pub fn kernel(plan: &Plan) -> String {
         "wgrad": key.form == Form::Wgrad,
         "stored": key.form == Form::Stored,
         "max_rows": plan.scheduler.max_rows,
+        "wg_rows": epilogue.wg_rows(plan.scheduler.max_rows),
+        "rows_on_m": epilogue.has_rows_on_m,
+        "by_axis": Value::from_iter(by_axis),
+        "subtile": epilogue.subtile(),
         "product_halves": halves,
         "interleave": key.interleave(),
         "interleaved_n_major": halves == 2 && key.interleave() == 1 && key.form == Form::Rows { n_major: true },

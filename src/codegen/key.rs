@@ -188,6 +188,11 @@ impl KernelKey {
         self.a_scales > 0
     }
 
+    /// See [`Mainloop::has_rows_on_m`](super::Mainloop::has_rows_on_m).
+    pub fn has_rows_on_m(&self) -> bool {
+        self.form != Form::Stored && self.backend.mainloop(self).has_rows_on_m()
+    }
+
     /// Whether B is contiguous across K, not along it. That holds for a weight gradient, unless quantising has
     /// transposed its operands.
     pub fn b_is_mn_major(&self) -> bool {

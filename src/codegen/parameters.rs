@@ -185,7 +185,7 @@ pub fn sum_slots() -> Struct {
         .with(U32, "first_block width count is_amax", "")
         .with(Enum("Kind"), "kind", "")
         .with(Enum("Type"), "type", "");
-    Struct::new("Reductions").with(Pointer("const i32"), "ends", "").with(U32, "groups rows", "").with(
+    Struct::new("Reductions").with(Pointer("const i32"), "ends", "").with(U32, "groups rows subtile", "").with(
         Type::from(reduction).array(MAX_REDUCTIONS),
         "each",
         "",

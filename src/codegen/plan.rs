@@ -68,6 +68,13 @@ pub struct Stage {
     pub dequantizes: [bool; 2],
 }
 
+impl Stage {
+    /// For a mainloop that keeps its float32 scales elsewhere.
+    pub fn without_scales(self) -> Self {
+        Self { scale_bytes: 0, bytes: self.bytes - self.scale_bytes, ..self }
+    }
+}
+
 impl Plan {
     pub(crate) fn of(formula: &Formula, key: KernelKey) -> Result<Self> {
         let epilogue = EpiloguePlan::new(formula, &key);

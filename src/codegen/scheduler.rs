@@ -42,6 +42,8 @@ pub struct Shape {
     pub col_tiles: usize,
     /// The number of sets of columns, where a set is what one warp holds.
     pub col_sets: usize,
+    /// The rows that share one slot of a reduction.
+    pub subtile: usize,
     /// The row tiles in a band, which run side by side and so share L2.
     pub band: usize,
     /// Blocks that share a tile's rows.
@@ -56,7 +58,8 @@ impl Shape {
         let (wg_tiles, blocks_per_sm) = gemm.map_or((1, 1), |gemm| (gemm.wg_tiles, gemm.pipeline.blocks_per_sm));
         let (wg_cols, max_rows) = (plan.epilogue.wg_cols() as usize, plan.scheduler.max_rows as usize);
         let across = sizes.cols.div_ceil(wg_cols * wg_tiles as usize);
-        let cluster = gemm.map_or(1, |gemm| gemm.mainloop.cluster(checked.lines.cluster, across));
+        let asked = if plan.epilogue.quantized.spans_cluster { Some(2) } else { checked.lines.cluster };
+        let cluster = gemm.map_or(1, |gemm| gemm.mainloop.cluster(asked, across));
         let (cluster_cols, col_tiles) = (wg_cols * (cluster * wg_tiles) as usize, across.div_ceil(cluster as usize));
 
         let spare = checked.lines.spare.filter(|_| gemm.is_some()).unwrap_or(0);
@@ -71,12 +74,25 @@ impl Shape {
             Some(_) => clusters * cluster as usize,
             None => (sizes.rows / max_rows + sizes.groups).max(1) * col_tiles,
         };
-        let (halves, col_sets) = (plan.epilogue.product_halves() as usize, sizes.cols.div_ceil(wg_cols) * 4);
+        let (halves, subtile) = (plan.epilogue.product_halves() as usize, plan.epilogue.subtile() as usize);
+        let col_sets = sizes.cols.div_ceil(wg_cols) * plan.epilogue.col_sets() as usize;
         let k = if is_wgrad { sizes.rows / sizes.groups.max(1) } else { sizes.k };
         let k_bytes = if plan.key.formats[1].is_some() { k } else { 2 * k };
         let band =
             plan.scheduler.order.band.map_or(cost::band(max_rows, sizes.cols * halves, k_bytes), |band| band as usize);
-        Ok(Self { sizes, is_wgrad, halves, cluster_cols, col_tiles, col_sets, band, cluster, blocks, clusters })
+        Ok(Self {
+            sizes,
+            is_wgrad,
+            halves,
+            cluster_cols,
+            col_tiles,
+            col_sets,
+            subtile,
+            band,
+            cluster,
+            blocks,
+            clusters,
+        })
     }
 
     /// A tile from its group, its first row and column as the kernel counts them, and its height.

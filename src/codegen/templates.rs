@@ -3,15 +3,15 @@
 use handlebars::Handlebars;
 use serde_json::Value;
 
-/// Names and texts of files in the `templates/` folder beside the file that calls this.
+/// Paths and texts of files in the `templates/` folder beside the file that calls this.
 macro_rules! embed {
     ($($folder:literal: $($name:ident)*;)*) => {
-        [$($((stringify!($name), include_str!(concat!("templates/", $folder, stringify!($name), ".cu"))),)*)*]
+        [$($((concat!($folder, stringify!($name)), include_str!(concat!("templates/", $folder, stringify!($name), ".cu"))),)*)*]
     };
 }
 pub(crate) use embed;
 
-/// A set of templates that include each other by name.
+/// A set of templates that include each other by the file's name, or by its path where two folders have that name.
 pub struct Templates(Handlebars<'static>);
 
 impl Templates {
@@ -19,14 +19,16 @@ impl Templates {
     pub fn with(own: &[(&str, &str)]) -> Self {
         let shared = embed! {
             "": base common problem shared_memory gemm tile_scheduler timeline prefetch register_accumulators find_tile;
-            "epilogue/": fragment math random low_rank aux_tensor reduce quantized_store epilogue epilogue_loop;
+            "epilogue/": fragment math random factors aux_tensor reduce quantized_output epilogue epilogue_stages;
+            "epilogue/rows_on_n/": epilogue_loop low_rank quantized_store reductions;
             "quantized/": formats encode operands promote expand dequantizers;
             "helpers/": convert repack transpose sum_slots compare quantize quantize_gathered dequantize route combine;
         };
         let mut registry = Handlebars::new();
         registry.set_strict_mode(true);
         registry.register_escape_fn(handlebars::no_escape);
-        for (name, text) in shared.iter().chain(own) {
+        for (path, text) in shared.iter().chain(own) {
+            let name = &path[path.find("rows_on_").or(path.rfind('/').map(|slash| slash + 1)).unwrap_or(0)..];
             registry.register_template_string(name, text).expect("the templates are tested");
         }
         Self(registry)

@@ -22,7 +22,8 @@ pub struct Limits {
     pub max_rows: u32,
     /// A tile that is taller than this must be a multiple of it.
     pub row_multiple: u32,
-    /// Tiles start at multiples of this from their group's first row, if the tallest tile is a larger multiple of it.
+    /// Tiles start at multiples of this from their group's first row, or else of half of it, if the tallest tile
+    /// is a larger multiple of that.
     pub preferred_grain: u32,
     /// The warpgroup tiles in a block's tile, unless the schedule says.
     pub wg_tiles: u32,
@@ -98,11 +99,17 @@ pub fn gemm(key: KernelKey, epilogue: EpiloguePlan) -> Result<Plan> {
     let width = needed.or(written);
     let gives_way = key.is_quantized() || width != written;
 
+    let least_stages = if epilogue.has_rows_on_m { 1 } else { 2 };
     let max_rows = limits.max_rows.min(if key.small_batch { SMALL_BATCH_ROWS } else { u32::MAX }) / grain * grain;
+    // With the rows on M, a tile's rows do not each take a register.
+    let asked = lines.tile.map(|tile| match epilogue.has_rows_on_m {
+        true => Ok(tile.rows.max(grain) / grain * grain),
+        false => rows_of(tile, grain, &limits),
+    });
     let mut tile = Candidate {
         key: &key,
         epilogue: &epilogue,
-        rows: lines.tile.map_or(Ok(max_rows), |tile| rows_of(tile, grain, &limits))?.min(max_rows),
+        rows: asked.unwrap_or(Ok(max_rows))?.min(max_rows),
         wg_tiles: width.unwrap_or(limits.wg_tiles),
         stages: limits.stages,
         epilogue_stages: limits.epilogue_stages,
@@ -119,7 +126,7 @@ pub fn gemm(key: KernelKey, epilogue: EpiloguePlan) -> Result<Plan> {
                 tile.rows -= grain
             }
             Ok(fitted) => break fitted,
-            Err(_) if (lines.buffers.is_none() || gives_way) && tile.epilogue_stages.count > 2 => {
+            Err(_) if (lines.buffers.is_none() || gives_way) && tile.epilogue_stages.count > least_stages => {
                 tile.epilogue_stages.count -= 1
             }
             Err(_) if can_narrow => tile.wg_tiles = 1,
@@ -140,7 +147,8 @@ pub fn gemm(key: KernelKey, epilogue: EpiloguePlan) -> Result<Plan> {
     if heights == Heights::Fixed {
         pipeline.height_step = rows;
     }
-    let preferred = Some(limits.preferred_grain).filter(|&grain| rows > grain && rows % grain == 0);
+    let mut halved = [1, 2].into_iter().map(|parts| limits.preferred_grain / parts);
+    let preferred = halved.find(|&grain| rows > grain && rows % grain == 0);
     let usual_order = || Order { loops: vec![Loop::Group, Loop::Band, Loop::Col, Loop::Row], band: None };
     let scheduler = TileScheduler {
         max_rows: rows,
@@ -197,9 +205,10 @@ pub fn lines(plan: &Plan, gemm: &Gemm) -> ScheduleOptions {
         backend: Some(plan.key.backend.name()),
         tile: Some(TileShape { rows: plan.scheduler.max_rows, cols: gemm.wg_tiles * WG_COLS }),
         heights: Some(gemm.heights),
-        consumers: Some(if gemm.wg_tiles == 1 { Consumers::Pingpong } else { Consumers::Cooperative }),
+        consumers: Some(if gemm.wg_tiles == 1 { Consumers::Pingpong } else { Consumers::Cooperative })
+            .filter(|_| !plan.epilogue.has_rows_on_m),
         stages: Some(gemm.stages),
-        buffers: Some(plan.block.epilogue_stages.count),
+        buffers: Some(plan.block.epilogue_stages.count.max(2)),
         order: Some(plan.scheduler.order.clone()),
         mix: Some(plan.scheduler.mix),
         claim: Some(gemm.claim),

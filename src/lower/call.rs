@@ -51,7 +51,7 @@ pub fn lower(
         cluster: plan.key.backend.launch_attributes(plan).clusters.then_some(cluster),
         parameters: kernel.pack(&[arguments, problem].into_iter().chain(operands).collect::<Vec<_>>()),
     }));
-    steps.extend(rounds.steps(ends, sizes));
+    steps.extend(rounds.steps(ends, &shape));
     steps.extend(after);
     Ok(LoweredOp { steps, workspace_bytes: workspace.bytes, main })
 }

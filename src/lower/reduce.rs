@@ -3,11 +3,11 @@
 use super::Step;
 use super::legalize::Legalizer;
 use crate::call::Sizes;
+use crate::codegen::Shape;
 use crate::codegen::abi::{Value, record};
 use crate::codegen::epilogue::{Onto, ReducedOutput};
 use crate::codegen::helpers::{Helper, MAX_REDUCTIONS};
 use crate::codegen::layout::{Address, Layout};
-use crate::codegen::{SUBTILE, Shape};
 use crate::program::Scatter;
 use crate::{DType, Reduce, Reduction};
 
@@ -62,7 +62,7 @@ impl Rounds {
         legalizer: &mut Legalizer,
     ) -> Address {
         let (groups, rows, sets, reduction) = (shape.sizes.groups, shape.sizes.rows, shape.col_sets, reduced.reduction);
-        let (row_slots, width) = (rows / SUBTILE as usize + groups, output.col.extent * output.half.extent);
+        let (row_slots, width) = (rows / shape.subtile + groups, output.col.extent * output.half.extent);
         let (elements, last) =
             (output.line.extent * width, if reduced.onto == Onto::Row { Kind::ByRow } else { Kind::Plain });
 
@@ -102,7 +102,8 @@ impl Rounds {
         partials
     }
 
-    pub fn steps(&self, ends: Option<Address>, Sizes { groups, rows, .. }: Sizes) -> impl Iterator<Item = Step> {
+    pub fn steps(&self, ends: Option<Address>, shape: &Shape) -> impl Iterator<Item = Step> {
+        let Shape { sizes: Sizes { groups, rows, .. }, subtile, .. } = *shape;
         self.passes.iter().flat_map(|round| round.chunks(MAX_REDUCTIONS)).map(move |passes| {
             let mut blocks = 0;
             // The spare entries repeat the last, and start past the grid's end.
@@ -117,7 +118,7 @@ impl Rounds {
                 }
             });
             let each = Value::from_iter(each);
-            Step::helper(Helper::SumSlots, blocks, record! { ends, groups, rows, each })
+            Step::helper(Helper::SumSlots, blocks, record! { ends, groups, rows, subtile, each })
         })
     }
 }

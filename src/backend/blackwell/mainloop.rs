@@ -7,7 +7,7 @@ use crate::codegen::epilogue::EpiloguePlan;
 use crate::codegen::tiling::{Candidate, Limits};
 use crate::codegen::tma::{self, descriptors};
 use crate::codegen::{
-    self, BLOCK_K, Block, FRAGMENT_ROWS, Form, Gemm, KernelKey, Pipeline, Plan, SUBTILE, Stage, WG_COLS, cost,
+    self, BLOCK_K, Block, FRAGMENT_ROWS, Form, Gemm, KernelKey, Pipeline, Plan, SUBTILE, WG_COLS, cost,
 };
 use crate::common::schedule::Stages;
 
@@ -69,6 +69,10 @@ impl codegen::Mainloop for Mainloop {
         (*self == Self::Dequantizing).then_some(1)
     }
 
+    fn has_rows_on_m(&self) -> bool {
+        false
+    }
+
     fn limits(&self, key: &KernelKey, epilogue: &EpiloguePlan) -> Limits {
         let rows = match self {
             Self::SixteenBit => TALLEST,
@@ -96,7 +100,7 @@ impl codegen::Mainloop for Mainloop {
         let stage = tile.stage(BLOCK_K, WG_COLS * 128, tile.rows, dequantizes);
         let needs = tma::Needs {
             // The consumers read float32 scales themselves, so a stage has no table of them.
-            stage: Stage { scale_bytes: 0, bytes: stage.bytes - stage.scale_bytes, ..stage },
+            stage: stage.without_scales(),
             stage_counts: match tile.stages {
                 Stages::Auto => (3, MAX_STAGES),
                 Stages::Exactly(count) => (if dequantizes { 3 } else { count }, count),

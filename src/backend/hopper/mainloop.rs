@@ -87,7 +87,7 @@ impl Mainloop {
             Self::Dequantizing => tile.stage(BLOCK_K, WG_COLS * 128, tile.rows, true),
             Self::MixedInput => tile.stage(BLOCK_K, WG_COLS * BLOCK_K / 2, tile.rows, false),
             Self::ScaledFp8 => tile.stage(2 * BLOCK_K, WG_COLS * 128, tile.rows, false),
-            Self::BlockwiseFp8 => tile.stage(2 * BLOCK_K, WG_COLS * 128, 128, false),
+            Self::BlockwiseFp8 => tile.stage(2 * BLOCK_K, WG_COLS * 128, tile.rows, false).without_scales(),
         }
     }
 
@@ -99,14 +99,13 @@ impl Mainloop {
         match (stages, self) {
             (Stages::Auto, _) => (3, MAX_STAGES),
             (Stages::Exactly(count), Self::SixteenBit | Self::Gathering(_)) => (count.max(3), count),
-            (Stages::Exactly(count), Self::Dequantizing | Self::MixedInput | Self::ScaledFp8) => (3, count),
-            // It passes its product to the epilogue through three stages.
-            (Stages::Exactly(count), Self::BlockwiseFp8) => (3, count.max(3)),
+            (Stages::Exactly(count), _) => (3, count),
         }
     }
 
-    /// The tallest tile, where the epilogue alone would leave registers for `usual` rows.
-    fn max_rows(self, key: &KernelKey, usual: u32) -> u32 {
+    /// The tallest tile that leaves enough registers.
+    fn max_rows(self, key: &KernelKey, epilogue: &EpiloguePlan) -> u32 {
+        let usual = epilogue.max_rows();
         let rows = match self {
             Self::SixteenBit | Self::Gathering(_) => usual,
             // The extra warpgroup takes up to 40 of each consumer's registers, and can hold 128 quantised rows.
@@ -116,8 +115,8 @@ impl Mainloop {
             Self::MixedInput => usual - 3 * FRAGMENT_ROWS,
             // Each row also takes a register for partial sums, and a quarter of one for its scale.
             Self::ScaledFp8 => usual.min(96),
-            // It has as many accumulators at any height, and they are gone before the epilogue starts.
-            Self::BlockwiseFp8 => 128,
+            // Each consumer has half of the rows.
+            Self::BlockwiseFp8 => 2 * usual,
         };
         rows.max(64)
     }
@@ -136,12 +135,7 @@ impl Mainloop {
             stages.tiles_per_stage = 3;
         }
         // Nothing hides an epilogue in FP8, so it gets a third stage if four mainloop stages still fit.
-        let room = match self {
-            Self::ScaledFp8 => 20 * KIB,
-            Self::BlockwiseFp8 => 14 * KIB,
-            _ => 0,
-        };
-        if epilogue.quantized.stores.is_empty() && 3 * stages.stage_bytes() <= room {
+        if self == Self::ScaledFp8 && epilogue.quantized.stores.is_empty() && 3 * stages.stage_bytes() <= 20 * KIB {
             stages.count = key.lines.buffers.unwrap_or(3);
         }
         stages
@@ -163,10 +157,13 @@ impl codegen::Mainloop for Mainloop {
     fn fixed_wg_tiles(&self, _: Arch) -> Option<u32> {
         match self {
             Self::SixteenBit | Self::Gathering(_) | Self::MixedInput | Self::ScaledFp8 => None,
-            // The extra warpgroup has registers for only one.
-            Self::Dequantizing => Some(1),
-            Self::BlockwiseFp8 => Some(2),
+            // The extra warpgroup has registers for only one. In FP8, a taller tile loads less than a wider one.
+            Self::Dequantizing | Self::BlockwiseFp8 => Some(1),
         }
+    }
+
+    fn has_rows_on_m(&self) -> bool {
+        *self == Self::BlockwiseFp8
     }
 
     fn limits(&self, key: &KernelKey, epilogue: &EpiloguePlan) -> Limits {
@@ -175,16 +172,16 @@ impl codegen::Mainloop for Mainloop {
         let gathers_b = *self == Self::Gathering(Side::B) && !key.small_batch;
         let is_blockwise = *self == Self::BlockwiseFp8;
         Limits {
-            max_rows: self.max_rows(key, epilogue.max_rows()),
-            // TMA loads an MN-major B in atoms of 64 rows.
-            row_multiple: if key.b_is_mn_major() { 64 } else { FRAGMENT_ROWS },
-            // With its rows on M, a tile takes as long as the next multiple of 64 rows.
-            preferred_grain: if is_blockwise { 64 } else { FRAGMENT_ROWS },
+            max_rows: self.max_rows(key, epilogue),
+            // TMA loads an MN-major B in atoms of 64 rows, and wgmma's M is 64.
+            row_multiple: if key.b_is_mn_major() || is_blockwise { 64 } else { FRAGMENT_ROWS },
+            // With its rows on M, a tile keeps both consumers equally busy at a multiple of 128 rows.
+            preferred_grain: if is_blockwise { 128 } else { FRAGMENT_ROWS },
             wg_tiles: if gathers_b || self.needs_both_consumers() { 2 } else { 1 },
             preferred_stages: if gathers_b { 4 } else { 0 },
             stages: key.lines.stages.unwrap_or(Stages::Auto),
             epilogue_stages: self.epilogue_stages(key, epilogue),
-            unrolls_epilogue: epilogue.is_light() && !is_blockwise && epilogue.fragment_cost() <= UNROLLED_COST,
+            unrolls_epilogue: epilogue.is_light() && epilogue.fragment_cost() <= UNROLLED_COST,
             advice: ", or try the schedule line `backend portable`, which needs less",
             tmem_columns: None,
         }
@@ -198,7 +195,12 @@ impl codegen::Mainloop for Mainloop {
             has_extra_warpgroup: self.registers(tile.key).extra > 0,
             consumer_bytes: 0,
         };
-        tma::fit(tile, &needs)
+        let (block, mut pipeline) = tma::fit(tile, &needs)?;
+        // Each height has a tensor map, which takes the host time.
+        if tile.rows > 128 && *self == Self::BlockwiseFp8 {
+            pipeline.height_step *= 2;
+        }
+        Ok((block, pipeline))
     }
 
     fn cluster(&self, asked: Option<u32>, blocks: usize) -> u32 {
@@ -223,12 +225,13 @@ impl codegen::Mainloop for Mainloop {
             "gathers_a": key.gathers == Some(Side::A),
             "gathers_b": key.gathers == Some(Side::B),
             "io_warp_fences": self.needs_both_consumers() || !quantized.stores.is_empty(),
-            "consumers_meet": quantized.cooperating_wgs == 2 || *self == Self::BlockwiseFp8,
+            "consumers_meet": quantized.cooperating_wgs == 2,
         });
         let asm = match self {
             Self::SixteenBit | Self::Gathering(_) | Self::Dequantizing => wgmma::sixteen_bit(plan, step),
             Self::MixedInput => wgmma::mixed_input(plan),
-            Self::ScaledFp8 | Self::BlockwiseFp8 => wgmma::fp8(plan),
+            Self::ScaledFp8 => wgmma::scaled_fp8(plan),
+            Self::BlockwiseFp8 => wgmma::blockwise_fp8(),
         };
         codegen::merged([own, wgmma::accumulators(plan, step), asm])
     }

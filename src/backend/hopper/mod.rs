@@ -19,12 +19,14 @@ use crate::codegen::{
 use crate::common::schedule::{BackendName, ScheduleOptions};
 
 static TEMPLATES: LazyLock<Templates> = LazyLock::new(|| {
-    tma::templates(&embed! {
+    let own = embed! {
         "": kernel consumer;
         "mainloop/": interface mainloop_base register_mainloop wgmma_cases wgmma_16bit fp8;
         "mainloop/": mainloop_16bit mainloop_gathering mainloop_dequantizing mainloop_mixed_input;
         "mainloop/": mainloop_scaled_fp8 mainloop_blockwise_fp8;
-    })
+        "rows_on_m/": epilogue_loop low_rank quantized_store reductions;
+    };
+    tma::templates(&own)
 });
 
 #[derive(Debug)]

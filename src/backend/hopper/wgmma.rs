@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use crate::codegen::Plan;
+use crate::codegen::{Plan, WG_COLS};
 
 /// Few tiles have columns in only one half, so those share a case for each so many rows, which saves time to compile.
 /// The extra rows are never looked at.
@@ -64,8 +64,13 @@ pub fn mixed_input(plan: &Plan) -> Value {
 }
 
 /// A statement multiplies one half, so it has half the accumulators.
-pub fn fp8(plan: &Plan) -> Value {
+pub fn scaled_fp8(plan: &Plan) -> Value {
     json!({ "operands": numbered(&["a", "b", "fixed"], plan.scheduler.max_rows / 2) })
+}
+
+/// A statement multiplies 64 rows by a whole warpgroup tile.
+pub fn blockwise_fp8() -> Value {
+    json!({ "partial_operands": operands(0..WG_COLS / 2) })
 }
 
 fn operands(numbers: impl Iterator<Item = u32>) -> String {

@@ -80,6 +80,10 @@ impl codegen::Mainloop for Mainloop {
         (*self == Self::Dequantizing && !holds_two_blocks(arch)).then_some(1)
     }
 
+    fn has_rows_on_m(&self) -> bool {
+        false
+    }
+
     fn limits(&self, key: &KernelKey, epilogue: &EpiloguePlan) -> Limits {
         let stages = match self {
             Self::SixteenBit => key.lines.stages.unwrap_or(Stages::Auto),

@@ -19,7 +19,7 @@ use crate::common::schedule::{BackendName, ScheduleOptions};
 
 static TEMPLATES: LazyLock<Templates> = LazyLock::new(|| {
     Templates::with(&embed! {
-        "": kernel ptx arithmetic encode_pair store_transposed epilogue_pipeline stored loader mma roles;
+        "": kernel ptx arithmetic encode_pair store_patch epilogue_pipeline stored loader mma roles;
         "mainloop/": mainloop_16bit mainloop_dequantizing;
     })
 });

@@ -76,6 +76,8 @@ pub fn holes(plan: &Plan) -> serde_json::Value {
         "quantized_stores": quantized_stores.collect::<Vec<_>>(),
         "cooperating_wgs": plan.epilogue.quantized.cooperating_wgs,
         "quant_buffer_bytes": plan.epilogue.quantized.buffer_bytes,
+        "quant_warp_bytes": plan.epilogue.quantized.warp_bytes(),
+        "spans_cluster": plan.epilogue.quantized.spans_cluster,
         "hoists": !hoisted.is_empty(),
         "draws": hoisted.draws,
         "by_tile": by_tile,

@@ -19,6 +19,10 @@ use crate::ir::{Across, Along, Formula, Reduction};
 /// The height of a light epilogue's tile. Taller tiles are no faster.
 const TALLEST: u32 = 192;
 
+/// With the rows on M: those that one MMA takes, and a warp's share of the room for epilogue stages.
+const ROW_BLOCK: u32 = 64;
+const WARP_STAGE_BYTES: u32 = 8 * KIB;
+
 /// The most instructions for one fragment, and the most registers, that a light epilogue takes.
 const LIGHT_COST: u32 = 192;
 const LIGHT_REGISTERS: u32 = 28;
@@ -32,6 +36,8 @@ pub struct EpiloguePlan {
     pub broadcasts: Vec<usize>,
     pub reductions: Vec<ReducedOutput>,
     pub quantized: QuantizedStores,
+    /// See [`Mainloop::has_rows_on_m`](super::Mainloop::has_rows_on_m).
+    pub has_rows_on_m: bool,
     hoisted: Hoisted,
     low_rank: Option<LowRankKey>,
 }
@@ -77,6 +83,7 @@ impl EpiloguePlan {
             broadcasts: broadcasts.collect(),
             reductions: reductions.collect(),
             quantized: QuantizedStores::of(&formula, key),
+            has_rows_on_m: key.has_rows_on_m(),
             hoisted: Hoisted::of(&formula),
             low_rank: key.low_rank,
             formula,
@@ -113,9 +120,24 @@ impl EpiloguePlan {
         2 / self.product_halves()
     }
 
+    /// The most that one warpgroup has of a tile's `rows`.
+    pub fn wg_rows(&self, rows: u32) -> u32 {
+        if self.has_rows_on_m { rows.div_ceil(2).next_multiple_of(ROW_BLOCK) } else { rows }
+    }
+
+    /// The rows that share one slot of a reduction.
+    pub fn subtile(&self) -> u32 {
+        if self.has_rows_on_m { FRAGMENT_ROWS } else { SUBTILE }
+    }
+
+    /// The sets into which the warps divide a warpgroup tile's columns.
+    pub fn col_sets(&self) -> u32 {
+        if self.has_rows_on_m { 1 } else { 4 }
+    }
+
     /// Tiles must start at multiples of this from their group's first row. A reduction over rows needs whole subtiles.
     pub fn grain(&self) -> u32 {
-        if self.reductions.iter().any(|reduced| reduced.onto != Onto::Row) { SUBTILE } else { FRAGMENT_ROWS }
+        if self.reductions.iter().any(|reduced| reduced.onto != Onto::Row) { self.subtile() } else { FRAGMENT_ROWS }
     }
 
     /// The bytes that are loaded for one epilogue tile.
@@ -125,13 +147,21 @@ impl EpiloguePlan {
 
     /// The size of the kernel's `Hoisted`, for tiles of up to `rows` rows.
     pub fn hoisted_bytes(&self, rows: u32) -> u32 {
-        self.hoisted.bytes(rows, self.wg_cols())
+        self.hoisted.bytes(self.wg_rows(rows), self.wg_cols())
     }
 
     /// Stages of one fragment each, or of one epilogue tile if that would be large. Unless their `count` is given,
     /// there are three if inputs must be loaded well ahead, and otherwise two.
+    ///
+    /// With the rows on M, a stage has an epilogue tile for each warp. No mainloop hides that epilogue, so there are as
+    /// many stages as a whole tile needs, if they fit. It then never waits for a store.
     pub fn usual_stages(&self, count: Option<u32>) -> EpilogueStages {
-        let tile_bytes = self.aux.iter().map(|aux| aux.offset + aux.bytes()).fold(KIB, u32::max);
+        let tile_bytes = self.tile_bytes();
+        if self.has_rows_on_m {
+            let in_tile = self.max_rows() / ROW_BLOCK * self.tiles_per_fragment();
+            let fitting = (WARP_STAGE_BYTES / tile_bytes).clamp(1, in_tile);
+            return EpilogueStages { count: count.unwrap_or(fitting).min(fitting), tiles_per_stage: 4, tile_bytes };
+        }
         let tiles_per_stage =
             if self.tiles_per_fragment() * tile_bytes > 8 * KIB { 1 } else { self.tiles_per_fragment() };
         EpilogueStages {
@@ -139,6 +169,11 @@ impl EpiloguePlan {
             tiles_per_stage,
             tile_bytes,
         }
+    }
+
+    /// The buffer of one epilogue tile.
+    fn tile_bytes(&self) -> u32 {
+        self.aux.iter().map(|aux| aux.offset + aux.bytes()).fold(KIB, u32::max)
     }
 
     /// Roughly, the instructions that a thread runs for one fragment.
@@ -155,8 +190,11 @@ impl EpiloguePlan {
             && self.registers() <= LIGHT_REGISTERS
     }
 
-    /// The tallest tile whose accumulators leave it enough registers, if the mainloop itself needs hardly any.
+    /// The most rows of a warpgroup whose accumulators leave it enough registers, if the mainloop needs hardly any.
     pub fn max_rows(&self) -> u32 {
+        if self.has_rows_on_m {
+            return ROW_BLOCK * if self.allows_two_row_blocks() { 2 } else { 1 };
+        }
         // Each k-step of a low-rank product takes as many registers as one more fragment.
         let low_rank = self.low_rank.map_or(0, |low_rank| low_rank.k_steps * FRAGMENT_ROWS);
         match self.registers() + low_rank {
@@ -166,6 +204,15 @@ impl EpiloguePlan {
             81..=112 => 96,
             _ => 64,
         }
+    }
+
+    /// Its code is unrolled, a row block's quantised values stay in registers until their scales are known, and inputs
+    /// should all be loaded during the mainloop.
+    fn allows_two_row_blocks(&self) -> bool {
+        let halves = self.quantized.stores.iter().map(|store| store.halves).sum::<u32>();
+        let loads_ahead =
+            self.input_bytes() == 0 || 2 * self.tiles_per_fragment() * self.tile_bytes() <= WARP_STAGE_BYTES;
+        halves <= self.product_halves() && loads_ahead && self.registers() <= 96 && self.fragment_cost() <= 512
     }
 
     /// An estimate of the registers that it needs beside the accumulators.

@@ -19,7 +19,6 @@ enum class f16 : u16 {};
 #define OFFSET_OF(type, field) u64(__INTADDR__(&((type*)0)->field))  // NVRTC has no offsetof
 
 constexpr u32 ALL_LANES = ~0u;
-constexpr u32 SUBTILE = 32;  // rows that share one slot of a reduction, counted from their group's first row
 
 DEVICE constexpr u32 ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
 DEVICE u32 lane_id() { return threadIdx.x % 32; }

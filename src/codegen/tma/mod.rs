@@ -11,7 +11,7 @@ use super::{Templates, embed};
 /// These templates, and a back end's `own`. It supplies `kernel`, `mainloop_base`, `consumer` and its mainloops.
 pub fn templates(own: &[(&str, &str)]) -> Templates {
     let shared = embed! {
-        "": ptx arithmetic encode_pair store_transposed epilogue_pipeline stored;
+        "": ptx arithmetic encode_pair store_patch epilogue_pipeline stored;
         "": policy pipeline loader dequantizing_warpgroup roles;
     };
     Templates::with(&[&shared, own].concat())

@@ -8,7 +8,7 @@ DEVICE void consume(const Arguments& arguments, const Operands& operands, const 
   for (u32 number = consumer % WORK_STRIDE;; number += WORK_STRIDE) {
     const WorkTile work = fetch_work(number);
     if (!work.tile.rows) return;
-    const Tile tile = work.wg_tile(rank, consumer % WG_TILES);
+    const Tile tile = work.share_of(rank, consumer);
     const TileTimer timer(arguments, tile, work.k(p));
     const Mainloop mainloop(operands, p, work, tile, consumer, warp);
 #if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9
@@ -21,7 +21,6 @@ DEVICE void consume(const Arguments& arguments, const Operands& operands, const 
     mainloop.mma(acc);
     timer.mark(arguments, MULTIPLIED);
     run_epilogue(arguments, p, trimmed(p, tile), pipeline, warp, mainloop.fragments(acc));
-    mainloop.finish();
     timer.mark(arguments, FINISHED);
   }
 }

@@ -45,10 +45,11 @@ struct AuxTensor {
   static DEVICE u32 element(const ThreadCoord& coord, int i, u32 half) { return offset(coord.epi_row(i), coord.epi_col(i), half); }
   // For ldmatrix: each lane gives the address of one row of one of the warp's four 8 x 8 matrices.
   static DEVICE u32 matrix_row(const ThreadCoord& coord, u32 half) {
-    return offset(lane_id() / 16 * 8 + lane_id() % 8, coord.col_octet(lane_id() / 8 % 2) * 8, half);
+    const u32 along_m = lane_id() / 8 % 2, along_n = lane_id() / 16;
+    return offset((ROWS_ON_M ? along_m : along_n) * 8 + lane_id() % 8, coord.col_octet(ROWS_ON_M ? along_n : along_m) * 8, half);
   }
 
-  // Floats move one by one, neighbouring 16-bit halves as one word, and other 16-bit values as transposed matrices.
+  // Floats move one by one, neighbouring 16-bit halves as one word, and other 16-bit values as matrices.
   static DEVICE void read(const ThreadCoord& coord, u32 buffer, Values& values) {
     if constexpr (sizeof(T) == 4) {
 #pragma unroll
@@ -63,7 +64,7 @@ struct AuxTensor {
 #pragma unroll
       for (u32 half = 0; half < HALVES; ++half) {
         u32 words[4];
-        ldmatrix_trans(buffer + matrix_row(coord, half), words);
+        (ROWS_ON_M ? ldmatrix : ldmatrix_trans)(buffer + matrix_row(coord, half), words);
 #pragma unroll
         for (int i = 0; i < 8; ++i) values[half][i] = unpack<T>(words[i / 2], i % 2);
       }
@@ -78,7 +79,7 @@ struct AuxTensor {
       for (int i = 0; i < 8; ++i) st_shared(buffer + element(coord, i, 0), pack<T>(values[0][i], values[1][i]));
     } else {
 #pragma unroll
-      for (u32 half = 0; half < HALVES; ++half) store_transposed<T, AuxTensor>(coord, buffer, half, values[half]);
+      for (u32 half = 0; half < HALVES; ++half) store_patch<T, AuxTensor>(coord, buffer, half, values[half]);
     }
   }
 };

@@ -15,10 +15,10 @@ using {{name}}_quantizer = QuantizedStore<{{format}}, {{halves}}, {{offset}}>;
 constexpr bool HOISTS = {{hoists}};
 struct alignas(8) Hoisted {
 {{#each draws}}
-  uint2 key{{this}}[ceil_div(MAX_ROWS, 32) * 32];
+  uint2 key{{this}}[ceil_div(WG_ROWS, 32) * 32];
 {{/each}}
 {{#each by_row.kept}}
-  float {{name}}[ceil_div(MAX_ROWS, 32) * 32];
+  float {{name}}[ceil_div(WG_ROWS, 32) * 32];
 {{/each}}
 {{#each by_col.kept}}
   float {{name}}[WG_TILE_COLS];
@@ -49,7 +49,7 @@ DEVICE void hoist(const Arguments& arguments, const Problem& p, const Tile& tile
 {{/if}}
 {{#if by_row.kept}}
 #pragma unroll{{#if (eq by_row.rolled true)}} 1{{/if}}
-  for (u32 first = 0; first < MAX_ROWS; first += 32) {
+  for (u32 first = 0; first < WG_ROWS; first += 32) {
     const u32 at = first + lane_id(), row = tile.row + min(at, tile.rows - 1);
 {{#each by_row.lines}}
     {{this}}
@@ -61,7 +61,7 @@ DEVICE void hoist(const Arguments& arguments, const Problem& p, const Tile& tile
 {{/if}}
 {{#each draws}}
 #pragma unroll 1
-  for (u32 at = lane_id(); at < ceil_div(MAX_ROWS, 32) * 32; at += 32)
+  for (u32 at = lane_id(); at < ceil_div(WG_ROWS, 32) * 32; at += 32)
     hoisted.key{{this}}[at] = row_key(arguments.random, {{this}}, tile.row + min(at, tile.rows - 1));
 {{/each}}
 }
@@ -98,11 +98,11 @@ struct Epilogue {
 {{/if}}
 {{/each}}
 {{#each quantized_stores}}
-    {{name}}_quantizer::write(coord, {{name}}_out);
+    {{name}}_pending.write(coord, {{name}}_out);
 {{/each}}
   }
 
-  DEVICE void store_quantized(const Arguments& arguments, const ThreadCoord& coord) const {
+  DEVICE void store_quantized(const Arguments& arguments, const ThreadCoord& coord) {
 {{#each quantized_stores}}
     {{name}}_pending.flush(coord, arguments.{{name}}_destination);
 {{/each}}
@@ -110,13 +110,21 @@ struct Epilogue {
 
   DEVICE void end_fragment(const Arguments& arguments, const ThreadCoord& coord, bool ends_subtile) {
 {{#each quantized_stores}}
-    {{name}}_pending.read_back();
+    {{name}}_pending.end_fragment(coord);
 {{/each}}
 {{#each partials}}
     {{#if (eq over_rows true)}}if (ends_subtile) {{/if}}{{name}}_partial.flush(coord, arguments.{{output}}_reduction);
 {{/each}}
   }
 
+{{#if (eq rows_on_m true)}}
+  static DEVICE void init_quant_buffers(u32 thread) {
+{{#each quantized_stores}}
+    {{name}}_quantizer::init(thread);
+{{/each}}
+  }
+
+{{/if}}
   static DEVICE void load_inputs(const Arguments& arguments, u32 buffer, EpiTileCoord coord, Barrier& barrier) {
 {{#each aux_tensors}}
 {{#if (eq is_output false)}}

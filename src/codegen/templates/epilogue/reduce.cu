@@ -34,18 +34,21 @@ template <class Op> DEVICE float shuffle_reduce(float first, float second, u32 b
   bool upper = lane_id() & bit;
   return Op::combine(upper ? second : first, __shfl_xor_sync(ALL_LANES, upper ? first : second, bit));
 }
+// Each quad has a value for each of 16 places along the MMA's N axis, four in each lane. This combines the eight quads',
+// and leaves a lane with the result for one place.
+template <class Op> DEVICE float reduce_across_quads(const float (&values)[4]) {
+  return shuffle_reduce<Op>(shuffle_reduce<Op>(shuffle_reduce<Op>(values[0], values[2], 16), shuffle_reduce<Op>(values[1], values[3], 16), 8), 4);
+}
+DEVICE u32 place_of_result(u32 lane) { return lane / 16 * 8 + lane % 4 * 2 + lane / 8 % 2; }
+
+template <class Op> DEVICE float reduce_across_warp(float value) {
+#pragma unroll
+  for (u32 bit = 1; bit < 32; bit *= 2) value = shuffle_reduce<Op>(value, bit);
+  return value;
+}
 
 // The group that starts at row s has its slots from s / SUBTILE + group on, so no two groups share one.
 DEVICE u32 row_slot(const ThreadCoord& coord) { return coord.tile.row / SUBTILE + coord.top / SUBTILE + coord.tile.group; }
-DEVICE u32 col_set(const ThreadCoord& coord) { return coord.tile.col / WG_TILE_COLS * 4 + coord.warp; }
-
-// The lane's number, read afresh, so that addresses made from it cannot be hoisted out of the loop. There they would
-// take registers that the accumulators need.
-DEVICE u32 fresh_lane() {
-  u32 lane;
-  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
-  return lane;
-}
 
 template <class Op, int COUNT>
 struct Partials {
@@ -58,55 +61,5 @@ struct Partials {
   // Invalid elements are left out by a select: multiplying them by 0 would let NaN through.
   DEVICE void accumulate(int at, bool is_valid, float value) {
     values[at] = where(is_valid, Op::combine(values[at], value), values[at]);
-  }
-};
-
-// Onto `[row]`, flushed after each fragment. Its slots are [col set][row].
-template <class Op>
-struct RowReduction : Partials<Op, 4> {
-  DEVICE void add(const ThreadCoord& coord, int i, float value) {
-    this->accumulate(i / 4 * 2 + i % 2, coord.has_col(i), value);
-  }
-  DEVICE void flush(const ThreadCoord& coord, float* to) {
-    const float* values = this->values;
-    float result = shuffle_reduce<Op>(shuffle_reduce<Op>(shuffle_reduce<Op>(values[0], values[2], 16), shuffle_reduce<Op>(values[1], values[3], 16), 8), 4);
-    u32 lane = lane_id(), below = coord.top + lane / 16 * 8 + lane % 4 * 2 + lane / 8 % 2, row = coord.tile.row + below;
-    bool is_valid = !(lane & 4) && below < coord.tile.rows && coord.tile.col < coord.p.cols;
-    if (is_valid) store_partial<Op>(to, coord.p.rows, col_set(coord), 0, row, result);
-    this->reset();
-  }
-};
-
-// Onto one half of `[group, col]` or `[col]`, flushed after each subtile. Its slots are [row slot][position].
-template <class Op, bool BY_GROUP, u32 HALVES, u32 HALF>
-struct ColReduction : Partials<Op, 2 * EPI_TILES> {
-  DEVICE void add(const ThreadCoord& coord, int i, float value) {
-    this->accumulate(2 * coord.epi_tile + i / 2 % 2, coord.has_row(i), value);
-  }
-  DEVICE void flush(const ThreadCoord& coord, float* to) {
-    const float* values = this->values;
-    float result = shuffle_reduce<Op>(values[0], values[1], 1);
-    if constexpr (EPI_TILES == 2) result = shuffle_reduce<Op>(result, shuffle_reduce<Op>(values[2], values[3], 1), 2);
-    else result = shuffle_reduce<Op>(result, 2);
-    u32 lane = fresh_lane(), epi_tile = lane / 2 % 2, col = coord.tile.col + epi_tile * EPI_TILE_COLS + coord.col_octet(lane % 2) * 8 + lane / 4;
-    u32 width = HALVES * coord.p.cols, at = HALVES == 1 ? col : position(coord.p.cols, col, HALF);
-    if (epi_tile < EPI_TILES && col < coord.p.cols) store_partial<Op>(to, width, row_slot(coord), BY_GROUP * coord.tile.group, at, result);
-    this->reset();
-  }
-};
-
-// Onto `[group]` or a single number, flushed after each subtile. Its slots are [row slot][col set].
-template <class Op, bool BY_GROUP>
-struct ScalarReduction : Partials<Op, 1> {
-  DEVICE void add(const ThreadCoord& coord, int i, float value) {
-    this->accumulate(0, coord.has_row(i) && coord.has_col(i), value);
-  }
-  DEVICE void flush(const ThreadCoord& coord, float* to) {
-    float result = this->values[0];
-#pragma unroll
-    for (u32 bit = 1; bit < 32; bit *= 2) result = shuffle_reduce<Op>(result, bit);
-    if (lane_id() == 0 && coord.tile.col < coord.p.cols)
-      store_partial<Op>(to, SLOTS ? coord.p.col_sets : 1, row_slot(coord), BY_GROUP * coord.tile.group, SLOTS * col_set(coord), result);
-    this->reset();
   }
 };

@@ -40,7 +40,7 @@ extern "C" __global__ __launch_bounds__(32 * WARPS) void grouptile_sum_slots(con
   bool is_zero = false;
   if (reduction.kind == BY_GROUP && at < reduction.width) {
     u32 start = all.start_of(group), end = max(start, all.start_of(group + 1));
-    first = start / SUBTILE + group, count = ceil_div(end - start, SUBTILE);
+    first = start / all.subtile + group, count = ceil_div(end - start, all.subtile);
   } else if (reduction.kind == BY_ROW && at >= all.start_of(all.groups)) {
     is_zero = true, count = 0;
   }

@@ -4,11 +4,11 @@
 // A stage that would cross the buffer's end starts at offset 0 instead, and every role follows that rule by itself.
 // Stages are numbered from the kernel's start, which gives each its barriers and their phase.
 
-// With one warpgroup tile a block, the consumers take alternate tiles (ping-pong). With two, both work on every tile.
-constexpr u32 WORK_STRIDE = 2 / WG_TILES;
+// Either the consumers take alternate tiles (ping-pong), or each takes a share of every tile's columns or rows.
+constexpr u32 CONSUMERS_PER_TILE = ROWS_ON_M ? 2 : WG_TILES, WORK_STRIDE = 2 / CONSUMERS_PER_TILE;
 
 DEVICE constexpr u32 b_bytes(u32 height) { return (B_MN_MAJOR ? ceil_div(height, 64) * 64 : height) * 128; }
-DEVICE constexpr u32 stage_bytes(u32 height) { return WG_TILES * A_BYTES + b_bytes(Policy::STAGE_ROWS ? Policy::STAGE_ROWS : height) + SCALE_BYTES; }
+DEVICE constexpr u32 stage_bytes(u32 height) { return WG_TILES * A_BYTES + b_bytes(height) + SCALE_BYTES; }
 static_assert(stage_bytes(MAX_ROWS) == {{stage_bytes}});
 
 struct alignas(16) WorkTile {
@@ -18,10 +18,16 @@ struct alignas(16) WorkTile {
 
   DEVICE u32 height() const { return ceil_div(tile.rows, HEIGHT_STEP) * HEIGHT_STEP; }
   DEVICE u32 k(const Problem& p) const { return WGRAD ? size : p.k; }
-  DEVICE u32 k_tiles(const Problem& p) const { return max(ceil_div(k(p), BLOCK_K), Policy::MIN_K_TILES); }
+  DEVICE u32 k_tiles(const Problem& p) const { return max(ceil_div(k(p), BLOCK_K), 1); }
   // One warpgroup tile of one block. It may lie wholly past the last column.
   DEVICE Tile wg_tile(u32 rank, u32 wg_index) const {
     return {tile.group, tile.col + (rank * WG_TILES + wg_index) * WG_TILE_COLS, tile.row, tile.rows};
+  }
+  // With the rows on M, the first consumer takes half of them, rounded up to the MMA's 64, and the second any that are left.
+  DEVICE Tile share_of(u32 rank, u32 consumer) const {
+    const Tile whole = wg_tile(rank, consumer % WG_TILES);
+    const u32 first = min(ceil_div(tile.rows, 128) * 64, tile.rows);
+    return ROWS_ON_M ? Tile{whole.group, whole.col, tile.row + consumer * first, consumer ? tile.rows - first : first} : whole;
   }
 };
 
@@ -41,9 +47,9 @@ DEVICE void for_stages(const Problem& p, const WorkTile& work, Visit visit) {
 DEVICE u32 halves_at(const Problem& p, u32 col) { return col >= p.cols ? 0 : PRODUCT_HALVES == 1 && p.cols - col <= 64 ? 1 : 2; }
 
 // A warpgroup tile without columns runs the epilogue of just one row, which keeps the consumer and its I/O warp in step.
-// Consumers that share their product or a quantisation buffer wait for each other, so both must run all of it.
+// Warpgroups that share a quantised output's scales wait for each other, so both must run all of it.
 DEVICE Tile trimmed(const Problem& p, const Tile& tile) {
-  return {tile.group, tile.col, tile.row, tile.col < p.cols || {{consumers_meet}} ? tile.rows : 1};
+  return {tile.group, tile.col, tile.row, tile.col < p.cols || ROWS_ON_M || {{consumers_meet}} ? tile.rows : 1};
 }
 
 {{> shared_memory}}

@@ -30,7 +30,5 @@ struct DefaultPolicy {
   using Barriers = PipelineBarriers;
   static constexpr bool HAS_EXTRA_WARPGROUP = false;
   static constexpr u32 FULL_ARRIVALS = 1;         // at a stage's `full` barrier, counting the one for TMA
-  static constexpr u32 MIN_K_TILES = 1;           // a tile with fewer is padded with zeros
-  static constexpr u32 STAGE_ROWS = 0;            // rows of B that every stage has room for; with 0, those of its tile
   static constexpr u32 A_VALUES_PER_ELEMENT = 1;  // of A's tensor map
 };

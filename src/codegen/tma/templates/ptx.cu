@@ -31,6 +31,13 @@ DEVICE void mbarrier_wait(Barrier& barrier, u32 phase) {
   asm volatile("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }"
                ::"r"(smem_address(&barrier)), "r"(phase & 1) : "memory");
 }
+// Whether it has, without waiting.
+DEVICE bool mbarrier_test(Barrier& barrier, u32 phase) {
+  u32 is_complete;
+  asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+               : "=r"(is_complete) : "r"(smem_address(&barrier)), "r"(phase & 1) : "memory");
+  return is_complete;
+}
 
 // The address of the same shared memory in another block of the cluster.
 DEVICE u32 map_to_rank(u32 rank, const void* shared) {
@@ -72,9 +79,13 @@ DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: 
 DEVICE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-DEVICE void stmatrix_trans(u32 to, const u32 (&words)[4]) {
-  asm volatile("stmatrix.sync.aligned.x4.trans.m8n8.shared.b16 [%0], {%1,%2,%3,%4};"
-               ::"r"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+template <bool TRANSPOSED> DEVICE void stmatrix(u32 to, const u32 (&words)[4]) {
+  if constexpr (TRANSPOSED)
+    asm volatile("stmatrix.sync.aligned.x4.trans.m8n8.shared.b16 [%0], {%1,%2,%3,%4};"
+                 ::"r"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+  else
+    asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1,%2,%3,%4};"
+                 ::"r"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
 }
 
 template <u32 REGISTERS> DEVICE void setmaxnreg_inc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }

@@ -61,7 +61,8 @@ DEVICE void epilogue_io(const Arguments& arguments, const Problem& p, u32 rank, 
   for (u32 number = consumer % WORK_STRIDE;; number += WORK_STRIDE) {
     const WorkTile work = fetch_work(number);
     if (!work.tile.rows) return;
-    pipeline.load_and_store(arguments, p, trimmed(p, work.wg_tile(rank, consumer % WG_TILES)));
+    const Tile tile = trimmed(p, work.share_of(rank, consumer));
+    if (!ROWS_ON_M || tile.rows) pipeline.load_and_store(arguments, p, tile);
   }
 }
 
@@ -73,7 +74,7 @@ void {{entry}}(const __grid_constant__ Arguments arguments, const __grid_constan
   const u32 thread = threadIdx.x, warp = uniform(thread / 32), rank = blockIdx.x & (p.cluster - 1);
   if (thread < STAGES) {
     mbarrier_init(SHARED.barriers.full[thread], Policy::FULL_ARRIVALS);
-    mbarrier_init(SHARED.barriers.empty[thread], RELEASING_WARPS * WG_TILES * p.cluster);
+    mbarrier_init(SHARED.barriers.empty[thread], RELEASING_WARPS * CONSUMERS_PER_TILE * p.cluster);
   }
   SHARED.barriers.init_extra(thread);
   if (thread < WORK_QUEUE) mbarrier_init(SHARED.barriers.work_ready[thread], 1);

@@ -5,8 +5,7 @@
 //
 //   Accumulators               what a thread keeps of the product
 //   mma(acc)                   multiplies the tile, and in ping-pong then lets the other consumer start
-//   fragments(acc)             the function that gives the epilogue each fragment of the product, wherever that is kept
-//   finish()                   releases any stages that the fragments were read from
+//   fragments(acc)             what `run_epilogue` takes the product from
 //   ScaleProducer              what the producer warp adds to each stage after TMA's loads
 //   extra_warpgroup(...)       all the work of the fourth warpgroup, if the policy has one
 

@@ -32,6 +32,5 @@ struct MainloopBase {
 
   DEVICE MainloopBase(const Operands& operands, const Problem& p, const WorkTile& work, const Tile& tile, u32 consumer, u32 warp)
       : operands(operands), p(p), work(work), tile(tile), consumer(consumer), warp(warp) {}
-  DEVICE void finish() const {}
   static DEVICE void extra_warpgroup(const Operands&, const Problem&, u32, u32) {}
 };

@@ -71,8 +71,13 @@ struct LineScales {
   }
 };
 
-// `factors` holds the scales of the lane's own line, two to a word.
-template <bool SMALL> DEVICE void dequantize(RegistersA& a, const u32 (&packed)[4][2], const u32 (&factors)[LineScales::PER_K_TILE / 2]) {
+// `scales` has the bytes of the lane's own line. A small e8m0 needs only its exponent moved.
+template <bool SMALL> DEVICE void dequantize(RegistersA& a, const u32 (&packed)[4][2], u32 scales) {
+  u32 factors[LineScales::PER_K_TILE / 2];  // two to a word
+#pragma unroll
+  for (u32 i = 0; i < LineScales::PER_K_TILE / 2; ++i)
+    factors[i] = SMALL ? (prmt(scales, 0, 0x4140) << 7) + power_of_two(BIAS<Element::E2m1> - 127)
+                       : prmt(factor_of<FormatA>(scales >> 16 * i & 0xff), factor_of<FormatA>(scales >> 16 * i + 8 & 0xff), 0x5410);
 #pragma unroll
   for (u32 line = 0; line < 4; ++line) {
     u32 of_line[LineScales::PER_K_TILE / 2];
@@ -101,26 +106,19 @@ struct Mainloop : RegisterMainloop {
       if (offset + bytes > PIPELINE_BYTES) offset = 0;
       const u32 word = line_scales.take(k_tile);
       wait_full(stage);
-      u32 packed[4][2], factors[LineScales::PER_K_TILE / 2];
+      u32 packed[4][2];
 #pragma unroll
       for (u32 i = 0; i < 8; ++i) {
         u32 words[4];
         ld_shared_v4(smem_address(SHARED.pipeline + offset) + own + (i / 4 * 64 + i / 2 % 2 * 8) * BLOCK_K / 2 + i % 2 * 16, reinterpret_cast<float*>(words));
         packed[i / 2][i % 2] = prmt(prmt(words[0], words[1], selector), prmt(words[2], words[3], selector), 0x5410);
       }
-      bool are_small = true;
-#pragma unroll
-      for (u32 i = 0; i < LineScales::PER_K_TILE; i += 2) {
-        const u32 first = word >> 8 * i & 0xff, second = word >> 8 * (i + 1) & 0xff;
-        factors[i / 2] = prmt(factor_of<FormatA>(first), factor_of<FormatA>(second), 0x5410);
-        are_small &= is_small<FormatA>(first) && is_small<FormatA>(second);
-      }
-      are_small = __all_sync(ALL_LANES, are_small);
+      const bool are_small = __all_sync(ALL_LANES, is_small<FormatA>(word & 0xff) && is_small<FormatA>(word >> 8 & 0xff));
       wgmma_wait_all(acc);
       if (k_tile) release(p, stage - 1);
       RegistersA a;
-      if (are_small) dequantize<true>(a, packed, {unbiased<FormatA>(factors[0])});
-      else dequantize<false>(a, packed, factors);
+      if (are_small) dequantize<true>(a, packed, word);
+      else dequantize<false>(a, packed, word);
       wgmma_k_tile(acc, which, a, DescriptorB::at(SHARED.pipeline + offset + WG_TILES * A_BYTES), k_tile);
     }
     order_arrive(consumer ^ 1);

@@ -14,6 +14,8 @@ using Partial = float[MAX_ROWS / 2];
 {{> fp8}}
 
 // ---- The scaled FP8 mainloop: each column has a scale of its own ----
+//
+// One half of a warpgroup tile is promoted while the other is multiplied.
 
 {{#each heights}}
 #define HALF_{{height}} {{half}}
@@ -35,9 +37,22 @@ template <u32 HEIGHT> DEVICE void wgmma_half(Partial& partial, u32 a, u32 b) {
 {{/each}}
 }
 
+// After TMA, each of the producer's lanes copies its share of the scales to the table at the stage's `end`.
+struct TableProducer {
+  ScaleLoader scales;
+
+  DEVICE TableProducer(const Operands& operands, const Problem& p, const WorkTile& work, u32 rank)
+      : scales(operands.quantized, p, work.wg_tile(rank, 0), work.start) {}
+
+  DEVICE void load(const Problem&, const WorkTile&, u32 k_tile, u32 stage, const char* end) const {
+    scales.load(smem_address(end - SCALE_BYTES), k_tile);
+    cp_async_mbarrier_arrive(full_barrier(stage));
+  }
+};
+
 struct Mainloop : RegisterMainloop {
   using RegisterMainloop::RegisterMainloop;
-  using ScaleProducer = Fp8ScaleProducer;
+  using ScaleProducer = TableProducer;
 
   // A half without columns is multiplied like any other, from whatever lies in its place.
   DEVICE void mma(Accumulators& acc) const {

@@ -1,27 +1,24 @@
-// ---- Outputs that are quantised on the way out ----
+// ---- Quantised outputs with the rows on N ----
 //
 // The elements of a row that share a scale are spread over several warps. So one or two cooperating warpgroups write a
 // fragment to a *quantisation buffer* in shared memory, in the output's own order, and each thread reads back whole runs.
 
 constexpr u32 COOPERATING_WGS = {{cooperating_wgs}};
-constexpr u32 QUANT_BUFFER_BYTES = {{quant_buffer_bytes}};
-
-extern __shared__ __align__(1024) char all_shared[];
 
 DEVICE u32 own_quant_buffer() { return STORED ? 0 : threadIdx.x / (128 * COOPERATING_WGS); }
 DEVICE u32 cols_before_own() { return threadIdx.x / 128 % COOPERATING_WGS * WG_TILE_COLS; }
 DEVICE void sync_quant_buffer() { asm volatile("bar.sync %0, %1;" ::"r"(3 + own_quant_buffer()), "n"(128 * COOPERATING_WGS) : "memory"); }
 
 template <class F, u32 HALVES, u32 OFFSET>
-struct QuantizedStore {
+struct QuantizedStore : QuantizedOutput<F, HALVES> {
+  using Output = QuantizedOutput<F, HALVES>;
   using Values = float[HALVES][8];
   static constexpr u32 COLS = COOPERATING_WGS * WG_TILE_COLS, WIDTH = HALVES * COLS, PITCH = WIDTH + 4;  // padded against bank conflicts
-  static constexpr u32 RUNS = EPI_TILES * HALVES, BLOCK = F::BLOCK ? F::BLOCK : 8;
+  static constexpr u32 RUNS = EPI_TILES * HALVES;
 
   static DEVICE u32 address_of(u32 row, u32 at) {
     return smem_address(all_shared) + SHARED_BYTES + own_quant_buffer() * QUANT_BUFFER_BYTES + OFFSET + 4 * (row * PITCH + at);
   }
-  static DEVICE float outer_scale(const Destination& to) { return F::BLOCK && !F::HAS_TENSOR_SCALE ? 1.0f : to.given.at<F>(0); }
 
   static DEVICE void write(const ThreadCoord& coord, const Values& values) {
 #pragma unroll
@@ -38,17 +35,11 @@ struct QuantizedStore {
   static DEVICE u32 own_row(u32 run) { return threadIdx.x % (128 * COOPERATING_WGS) / (WIDTH / 8) + run * FRAGMENT_ROWS / RUNS; }
   static DEVICE u32 own_col() { return threadIdx.x % (WIDTH / 8) * 8; }
 
-  DEVICE void read_back() {
+  DEVICE void end_fragment(const ThreadCoord&) {
     sync_quant_buffer();
 #pragma unroll
     for (u32 i = 0; i < 2 * RUNS; ++i) ld_shared_v4(address_of(own_row(i / 2), own_col() + i % 2 * 4), runs[i / 2] + i % 2 * 4);
     sync_quant_buffer();
-  }
-
-  // Stores a run at element `at` of row `first + below`.
-  static DEVICE void store(const Destination& to, const Encoded<F>& encoded, u32 first, u32 below, u32 at, bool exists) {
-    encoded.store_packed(ptr_add(to.packed + mul_wide(first, to.pitch), below * u32(to.pitch) + at / F::PER_BYTE), exists);
-    store_scale<F>(to.scales, (first + below) * to.scales.line + at / BLOCK * to.scales.block, encoded.scale, exists && F::BLOCK && at % BLOCK == 0);
   }
 
   // Quantises and stores the runs that were read back: those of the fragment that ends where `coord` begins.
@@ -60,19 +51,8 @@ struct QuantizedStore {
 #pragma unroll
     for (u32 i = 0; i < RUNS; ++i) {
       const u32 below = coord.top - FRAGMENT_ROWS + own_row(i);
-      const Encoded<F> encoded(to, runs[i], amax_of<BLOCK / 8>(runs[i], has_cols), outer_scale(to));
-      store(to, encoded, coord.tile.row, below, at, has_cols && below < coord.tile.rows);
+      const Encoded<F> encoded(to, runs[i], amax_of<Output::BLOCK / 8>(runs[i], has_cols), Output::outer_scale(to));
+      Output::store(to, encoded, coord.tile.row, below, at, has_cols && below < coord.tile.rows);
     }
-  }
-
-  // Writes zeros to the rows from `from` on, and copies a tensor scale that the caller gave into the output.
-  static DEVICE void clear(const Destination& to, const Problem& p, u32 from, u64 thread, u64 threads) {
-    const Encoded<F> zeros(to, Run{}, 0.0f, outer_scale(to));
-    if (thread == 0 && F::HAS_TENSOR_SCALE) *to.scales.of_tensor = canonical(outer_scale(to));
-    store_scale<F>(to.scales, 0, zeros.scale, thread == 0 && !F::BLOCK);
-#pragma unroll 1
-    for (u64 row = from + thread / 32; row < p.rows; row += threads / 32)
-#pragma unroll 1
-      for (u32 at = 8 * lane_id(); at < HALVES * p.cols; at += 8 * 32) store(to, zeros, row, 0, at, true);
   }
 };

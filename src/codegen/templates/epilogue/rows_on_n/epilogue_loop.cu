@@ -1,20 +1,11 @@
-// ---- The epilogue's loop over one tile ----
-//
-// An *epilogue stage* is a buffer in shared memory for the auxiliary tensors of one to three epilogue tiles. Inputs are
-// loaded into it well ahead of their use, and outputs overwrite them. Each back end's `EpiloguePipeline` does the copying.
+// ---- The epilogue's loop over one tile, with the rows on N ----
 
-constexpr u32 EPI_STAGES = {{epi_stages}};
-constexpr u32 EPI_TILES_PER_STAGE = {{epi_tiles_per_stage}};
-constexpr u32 EPI_TILE_BYTES = {{epi_tile_bytes}};
 constexpr bool UNROLLED = {{unrolled}};  // whether the loop over fragments is
-
-using EpilogueStages = char[EPI_STAGES][EPI_TILES_PER_STAGE * EPI_TILE_BYTES];
 
 // How many epilogue stages the tile passes through. Dividing bytes, not words, avoids a wide multiply.
 DEVICE u32 epi_stages_of(const Tile& tile) {
   return u8(ceil_div(tile.rows, FRAGMENT_ROWS) * EPI_TILES + EPI_TILES_PER_STAGE - 1) / u8(EPI_TILES_PER_STAGE);
 }
-DEVICE u32 epi_tile_address(EpilogueStages& stages, u32 stage, u32 epi_tile) { return smem_address(stages[stage]) + epi_tile * EPI_TILE_BYTES; }
 
 // Calls `move(within, coord)` for each epilogue tile of the tile's stage number `index`.
 template <class Move>

@@ -1,11 +1,4 @@
-// ---- A low-rank product, which is added to each fragment before the epilogue reads it ----
-//
-// A fragment lies as mma.sync's accumulators do, so this serves every mainloop. The factors are small, and go from global
-// memory straight into registers. The order of K is free if both factors share it, so a lane takes four neighbouring ranks.
-
-struct LowRank {
-{{fields.LowRank}}
-};
+// ---- The low-rank product with the rows on N: it is added to each fragment in turn ----
 
 class LowRankProduct {
   static constexpr u32 K_STEPS = {{low_rank.k_steps}}, QUADS = 4 * K_STEPS;  // in registers at once
@@ -39,34 +32,24 @@ class LowRankProduct {
   }
 
  private:
-  // Of the four quads from `first` on, each lane takes one.
-  DEVICE uint2 load(const uint2* own, bool exists, u32 first) const {
-    return exists && first + lane_id() % 4 < factors.quads ? __ldg(own + first) : uint2{};
-  }
-
   DEVICE void load_cols(u32 first) {
     const uint2* matrix = ptr_add(factors.cols, tile.group * factors.group_pitch + lane_id() % 4);
 #pragma unroll
     for (u32 i = 0; i < 4 * K_STEPS; ++i) {
       const u32 k_step = i / 4, half = i / 2 % 2, col = tile.col + ThreadCoord{p, tile, warp, 0, half % EPI_TILES}.tile_col(i % 2 * 2);
       const u32 line = PRODUCT_HALVES == 2 ? position(p.cols, col, half) : col;
-      cols[k_step][half][i % 2] = load(ptr_add(matrix, line * factors.col_pitch), col < p.cols, first + 4 * k_step);
+      cols[k_step][half][i % 2] = factors.load(ptr_add(matrix, line * factors.col_pitch), col < p.cols, first + 4 * k_step);
     }
   }
 
   DEVICE void load_rows(u32 first) {
 #pragma unroll
     for (u32 i = 0; i < 2 * K_STEPS; ++i)
-      rows[i / 2][i % 2] = load(ptr_add(own_row, i % 2 * 8 * factors.row_pitch), i32(i % 2 * 8) < rows_left, first + i / 2 * 4);
+      rows[i / 2][i % 2] = factors.load(ptr_add(own_row, i % 2 * 8 * factors.row_pitch), i32(i % 2 * 8) < rows_left, first + i / 2 * 4);
   }
 
   DEVICE void multiply(Fragment& fragment) const {
 #pragma unroll
-    for (u32 i = 0; i < 4 * K_STEPS; ++i) {
-      float* d = fragment[i / 2 % 2] + i % 2 * 4;
-      const uint2 (&a)[2] = cols[i / 4][i / 2 % 2], b = rows[i / 4][i % 2];
-      asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.{{low_rank.dtype}}.{{low_rank.dtype}}.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-                   : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0].x), "r"(a[1].x), "r"(a[0].y), "r"(a[1].y), "r"(b.x), "r"(b.y));
-    }
+    for (u32 i = 0; i < 4 * K_STEPS; ++i) mma_ranks(fragment[i / 2 % 2] + i % 2 * 4, cols[i / 4][i / 2 % 2], rows[i / 4][i % 2]);
   }
 };

@@ -1,6 +1,6 @@
 // Writes a thread's 8 elements of an epilogue tile as 16-bit floats, where `Layout` puts that half in the buffer.
 template <class T, class Layout>
-DEVICE void store_transposed(const ThreadCoord& coord, u32 buffer, u32 half, const float* v) {
+DEVICE void store_patch(const ThreadCoord& coord, u32 buffer, u32 half, const float* v) {
   __syncwarp();  // other lanes have read the inputs that lay here
 #pragma unroll
   for (u32 i = 0; i < 4; ++i) {
