@@ -1,6 +1,7 @@
 """Low precision against grouptile's own bf16: block FP8 in training, and MXFP4 weights in small batches."""
 
 import argparse
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,8 +9,9 @@ from torch import Tensor
 import entry
 import grouptile as gt
 from peers import Layer
+from problem import Problem
 from small import ROWS, small
-from workloads import WORKLOADS, Contestant, race, require_gpu
+from workloads import NAMED, WORKLOADS, Contestant, race, require_gpu
 
 
 def scaled_grouped_mm(layer: Layer, x: Tensor, w: Tensor) -> Contestant:
@@ -50,6 +52,13 @@ def training(layer: Layer) -> str:
     return f"{line}  fc1 from bf16 {ms['fc1'] / ms['fc1 from bf16']:.2f}x  step {steps['bf16'] / steps['fp8']:.2f}x"
 
 
+def uncached(problem: Problem) -> float:
+    """The speed of a step of `moe` that quantises its weights too, over bf16's."""
+    arguments = problem.tokens, problem.w1, problem.w2, problem.ids, problem.weights, gt.swiglu
+    ms = race({str(each): problem.step(partial(gt.moe, *arguments, precision=each)) for each in (None, "fp8_block")})
+    return ms["None"] / ms["fp8_block"]
+
+
 def stored(layer: Layer, format: str) -> float:
     """The speed of `fc1` on bf16 rows, with weights in `format` over bf16 ones."""
     act, w1 = entry.activation(layer), gt.quantize(layer.w1, format)
@@ -66,6 +75,7 @@ def main() -> None:
     for load in WORKLOADS:
         with gt.cache_weights():
             print(f"{load.name:14}{training(Layer(load))}", flush=True)
+    print(f"deepseek-v3 through moe, without cached weights: {uncached(Problem(NAMED['deepseek-v3'])):.2f}x")
     for load in WORKLOADS:
         few = "".join(f"  {rows} rows {stored(small(load, rows), 'mxfp4'):.2f}x" for rows in ROWS)
         print(f"{load.name:14}  MXFP4 weights:{few}  all rows {stored(Layer(load), 'mxfp4'):.2f}x", flush=True)

@@ -90,6 +90,9 @@ pub trait Mainloop: Debug + Send + Sync {
     /// `rows_on_m/`, for the parts of an epilogue that depend on which thread holds which element.
     fn has_rows_on_m(&self) -> bool;
 
+    /// Whether it can take the factors of a low-rank product as further k-tiles, if they have the operands' type.
+    fn extends_k(&self) -> bool;
+
     /// Where the search for a tile starts.
     fn limits(&self, key: &KernelKey, epilogue: &EpiloguePlan) -> Limits;
 

@@ -17,7 +17,7 @@ pub const MAX_REDUCTIONS: usize = 8;
 /// The side of the square of elements that one block quantises.
 pub const QUANTIZE_SIDE: usize = 128;
 
-/// Threads in a block of any of them but the one that routes.
+/// Threads in a block of any of them but those that route and project.
 pub const THREADS: u32 = 256;
 
 /// The grid of a kernel that repacks or dequantises so many `runs` of neighbouring elements.
@@ -41,6 +41,24 @@ pub enum Helper {
     Route(DType),
     /// Gathers rows, or sums each token's.
     Combine,
+    /// An adapter's projection.
+    Project(Projector),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Projector {
+    dtype: DType,
+    /// Of ranks.
+    octets: usize,
+}
+
+impl Projector {
+    /// Above this, a GEMM is faster.
+    pub const MAX_RANKS: usize = 32;
+
+    pub fn new(dtype: DType, ranks: usize) -> Self {
+        Self { dtype, octets: ranks.div_ceil(16) * 2 }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -95,6 +113,7 @@ impl Helper {
             Self::Dequantize(_) => "dequantize",
             Self::Route(_) => "route",
             Self::Combine => "combine",
+            Self::Project(_) => "project",
         }
     }
 
@@ -109,16 +128,21 @@ impl Helper {
             Self::Dequantize(_) => parameters::dequantize(),
             Self::Route(_) => parameters::route(),
             Self::Combine => parameters::combine(),
+            Self::Project(_) => parameters::project(),
         }
     }
 
     pub fn threads(self) -> u32 {
-        if let Self::Route(_) = self { 1024 } else { THREADS }
+        match self {
+            Self::Route(_) => 1024,
+            Self::Project(_) => 128,
+            _ => THREADS,
+        }
     }
 
     /// Whether it calls `griddep_wait` before it touches memory.
     pub fn waits_for_previous(self) -> bool {
-        matches!(self, Self::SumSlots | Self::Quantize(_) | Self::Route(_) | Self::Combine)
+        matches!(self, Self::SumSlots | Self::Quantize(_) | Self::Route(_) | Self::Combine | Self::Project(_))
     }
 
     /// Its CUDA C.
@@ -128,7 +152,7 @@ impl Helper {
             "kind": self.kind(),
             "threads": self.threads(),
             "per_warp": ELEMENTS_PER_WARP,
-            "warps": THREADS / 32,
+            "warps": self.threads() / 32,
             "max_reductions": MAX_REDUCTIONS,
             // The kernels number the types as Rust does.
             "types": DType::ALL.iter().map(|dtype| format!("{dtype:?}")).collect::<Vec<_>>().join(", "),
@@ -138,6 +162,9 @@ impl Helper {
             Self::Repack | Self::SumSlots | Self::Compare | Self::Combine => (&*SHARED, Vec::new()),
             Self::Transpose(bytes) => (&*SHARED, vec![json!({ "element_bytes": bytes })]),
             Self::Route(id) => (&*SHARED, vec![json!({ "id": id.word() })]),
+            Self::Project(Projector { dtype, octets }) => {
+                (&*SHARED, vec![json!({ "dtype": dtype.word(), "octets": octets })])
+            }
             Self::Dequantize(format) => (&*SHARED, of_format(format).into()),
             Self::Quantize(quantizer) => (
                 quantizer.backend.templates(),

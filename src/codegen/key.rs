@@ -43,6 +43,8 @@ pub struct LowRankKey {
     pub k_steps: u32,
     /// Whether the rank is more than that.
     pub loops: bool,
+    /// Whether the mainloop takes the factors as further k-tiles. Otherwise the epilogue adds their product.
+    pub extends_k: bool,
 }
 
 /// A call as its kernel sees it. A tensor that has another type or layout is repacked on the way in or out.
@@ -102,7 +104,7 @@ impl KernelKey {
         let low_rank = call.low_rank.as_ref().map(|factors| &factors.rows);
         let low_rank = low_rank.map(|rows| {
             let k_steps = rows.shape[1].div_ceil(16).next_power_of_two();
-            LowRankKey { dtype: rows.dtype, k_steps: k_steps.min(4) as u32, loops: k_steps > 4 }
+            LowRankKey { dtype: rows.dtype, k_steps: k_steps.min(4) as u32, loops: k_steps > 4, extends_k: false }
         });
         if let Some(LowRankKey { dtype: dtype @ (DType::F32 | DType::F64), .. }) = low_rank {
             refuse!(Type, "the low-rank factors have type {dtype}; expected bf16 or f16 on the GPU");
@@ -170,6 +172,8 @@ impl KernelKey {
             small_batch: call.chosen.is_some() && checked.sizes.rows <= Self::SMALL_BATCH_ROWS * checked.sizes.groups,
             trace: call.options.trace,
         };
+        let extends_k = form != Form::Stored && backend.mainloop(&key).extends_k();
+        key.low_rank = low_rank.map(|of| LowRankKey { extends_k: extends_k && of.dtype == dtype, ..of });
         for output in 0..key.outputs.len() {
             if let Some(format) = epilogue::fused_format(checked, output, &key) {
                 key.outputs[output] = Some(Written::Quantized(format));
@@ -191,6 +195,16 @@ impl KernelKey {
     /// See [`Mainloop::has_rows_on_m`](super::Mainloop::has_rows_on_m).
     pub fn has_rows_on_m(&self) -> bool {
         self.form != Form::Stored && self.backend.mainloop(self).has_rows_on_m()
+    }
+
+    /// The low-rank product, if the epilogue adds it.
+    pub fn low_rank_in_epilogue(&self) -> Option<LowRankKey> {
+        self.low_rank.filter(|of| !of.extends_k)
+    }
+
+    /// The same if the mainloop does.
+    pub fn low_rank_in_mainloop(&self) -> Option<LowRankKey> {
+        self.low_rank.filter(|of| of.extends_k)
     }
 
     /// Whether B is contiguous across K, not along it. That holds for a weight gradient, unless quantising has

@@ -43,7 +43,7 @@ pub fn argument_fields(plan: &Plan) -> Vec<(String, Argument)> {
         fields.push((format!("{}_reduction", outputs[reduced.output]), Argument::Reduction(at)));
     }
     fields.extend(epilogue.is_random().then(|| ("random".to_owned(), Argument::Random)));
-    fields.extend(plan.key.low_rank.map(|_| ("low_rank".to_owned(), Argument::LowRank)));
+    fields.extend(plan.key.low_rank_in_epilogue().map(|_| ("low_rank".to_owned(), Argument::LowRank)));
     fields
 }
 
@@ -107,6 +107,7 @@ fn problem(plan: &Plan) -> Struct {
         .with(Pointer("Fault"), "fault", "")
         .with(U32, "groups rows cols", "")
         .with(U32, "k", "K, or for a weight gradient the rows of one group's matrix")
+        .with(U32, "ranks", "of a low-rank product")
         .with(U32, "col_tiles", "tiles across the columns, each as wide as a whole cluster's")
         .with(U32, "col_sets", "sets of columns, each of which one warp holds")
         .with(U32, "band", "row tiles in a band")
@@ -116,7 +117,11 @@ fn problem(plan: &Plan) -> Struct {
 
 fn operands(plan: &Plan) -> Struct {
     let [a, b] = plan.key.backend.operand_maps(plan);
-    let maps = Struct::new("Operands").with(a, "a", "").with(b, "b", "");
+    let maps = Struct::new("Operands").with(a.clone(), "a", "").with(b.clone(), "b", "");
+    let maps = match plan.key.low_rank_in_mainloop() {
+        Some(_) => maps.with(a, "factor_a", "").with(b, "factor_b", ""),
+        None => maps,
+    };
     let maps = if plan.key.small_batch { maps.with(prefetch(), "prefetch", "") } else { maps };
     if plan.key.gathers.is_some() {
         let gathered = Struct::new("Gathered").with(Pointer("const char"), "data", "");
@@ -267,4 +272,18 @@ pub fn combine() -> Struct {
         .with(U32, "rows terms width", "")
         .with(Enum("Type"), "from_type to_type", "")
         .with(Enum("Mode"), "mode", "")
+}
+
+pub fn project() -> Struct {
+    Struct::new("Projection")
+        .with(Pointer("const uint4"), "x factor", "in *chunks* of 8 along k, whose last is padded with zeros")
+        .with(Pointer("const i32"), "index", "null, or each row's place in `x`")
+        .with(Pointer("uint4"), "copy", "null, or where the gathered rows go")
+        .with(Pointer("const i32"), "ends", "")
+        .with(Pointer("u16"), "to", "[rows, ranks]")
+        .with(Pointer("const void"), "scale", "null if it is `number`")
+        .with(U64, "x_pitch group_pitch rank_pitch", "")
+        .with(U32, "rows groups ranks chunks", "")
+        .with(Enum("Type"), "scale_type", "")
+        .with(F32, "number", "")
 }

@@ -4,6 +4,7 @@
 use super::convert::Source;
 use super::legalize::Legalizer;
 use super::quantized::{self, GivenScale};
+use super::repack::Repacker;
 use super::{Kernel, LoweredOp, Step, Target, operands, reduce};
 use crate::call::{Argument, Checked, Operands};
 use crate::codegen::abi::{Value, record};
@@ -37,11 +38,12 @@ pub fn lower(
     let mut rounds = reduce::Rounds::new(scatter);
     let arguments = arguments(&checked, &mut legalizer, &outputs, &shape, &mut rounds)?;
 
-    let Legalizer { workspace, before: mut steps, after, group_indices, .. } = legalizer;
+    let Legalizer { repacker: Repacker { workspace, before: mut steps, after, .. }, group_indices, .. } = legalizer;
     let (sizes, Shape { col_tiles, col_sets, band, cluster, blocks, .. }) = (shape.sizes, shape);
     let problem = record! {
         ends, counter: Address::Counter, fault: Address::Fault,
         groups: sizes.groups, rows: sizes.rows, cols: sizes.cols, k: sizes.k,
+        ranks: call.low_rank.as_ref().map_or(0, |factors| factors.rows.shape[1]),
         col_tiles, col_sets, band, cluster, group_indices: Value::from_iter(group_indices),
     };
     let main = (sizes.cols > 0).then_some((kernel, shape));

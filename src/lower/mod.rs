@@ -7,15 +7,17 @@ mod kernel;
 mod legalize;
 mod operands;
 mod pointer_array;
+mod projection;
 mod quantized;
 mod reduce;
+mod repack;
 mod routing;
 
 pub use kernel::Kernel;
 
 use crate::call::{Checked, Side};
 use crate::codegen::abi::{Packed, Value};
-use crate::codegen::helpers::Helper;
+use crate::codegen::helpers::{Helper, Projector};
 use crate::codegen::layout::{Address, Workspace};
 use crate::codegen::{KernelKey, Shape, Written, cost};
 use crate::common::environment::Environment;
@@ -69,7 +71,9 @@ impl Target<'_> {
     /// Fuses what this target can, and lowers each operation that is left. `misalignments` are those of the first buffers.
     pub fn lower(&self, program: &mut Program, misalignments: &[u8]) -> Result<Vec<LoweredOp>> {
         let buffers = Buffers(misalignments);
+        program.narrow_projections(Projector::MAX_RANKS, |copy| routing::can_copy(copy, buffers));
         program.fuse_gathers(|call, source| self.gathers(call, &buffers.tensor(source)));
+        program.fuse_projected_copies();
         program.fuse_routed_copy(|copy| routing::can_copy(copy, buffers));
         program.fuse_scatters();
         program.fuse_quantizers(|call| self.quantizes_last_output(call))?;
@@ -114,6 +118,7 @@ impl Target<'_> {
                 let outputs: Vec<_> = outputs.iter().map(|&output| buffers.address(output)).collect();
                 return call::lower(self, &call.try_map(|_, tensor| Ok(buffers.tensor(tensor)))?, &outputs, scatter);
             }
+            Op::Project(projection) => return Ok(projection::lower(projection, buffers)),
             Op::Route(route) => steps.push(routing::route(route, buffers, self)?),
             Op::Combine(combine) => steps.extend(routing::combine(combine, buffers)),
             Op::Quantize { x, recipe, tensor_scale, to, transposed } => {

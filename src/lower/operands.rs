@@ -31,6 +31,16 @@ pub fn lower(
     let layouts = [both[0].0, both[1].0];
     let [a, b] = plan.key.backend.operand_descriptors(plan, shape, &layouts);
     let mut fields = vec![("a", a), ("b", b)];
+    if let (Some(LowRank { rows, cols }), Some(_)) = (&checked.call.low_rank, plan.key.low_rank_in_mainloop()) {
+        let (cols, is_k_major) = (readier.weights(cols), !plan.key.a_is_mn_major());
+        let of_a = readier.legalizer.mapped(cols, plan.key.dtype, is_k_major, false);
+        let of_b = readier.legalizer.mapped(Layout::matrix(rows), plan.key.dtype, false, false);
+        fields.extend(["factor_a", "factor_b"].into_iter().zip(plan.key.backend.operand_descriptors(
+            plan,
+            shape,
+            &[of_a, of_b],
+        )));
+    }
     if let Some(ids) = checked.call.chosen.as_ref().filter(|_| plan.key.small_batch) {
         fields.push(("prefetch", prefetch(ids, &layouts[0], shape, checked.call.group_offsets.is_none())));
     }
@@ -122,7 +132,9 @@ impl Readier<'_, '_> {
                     self.form == Form::Rows { n_major: false },
                     false,
                 ),
-                false => self.legalizer.mapped(Layout::matrix(tensor), self.legalizer.plan.key.dtype, false, false),
+                false => {
+                    self.legalizer.repacker.mapped(Layout::matrix(tensor), self.legalizer.plan.key.dtype, false, false)
+                }
             };
             return Ok((layout, None));
         };

@@ -1,6 +1,7 @@
 //! The operations that programs are made of.
 
 use super::BufferId;
+use crate::call::Argument;
 use crate::quant::{Quantized, Recipe};
 use crate::{Call, Tensor};
 
@@ -13,6 +14,8 @@ pub enum Op {
         outputs: Vec<BufferId>,
         scatter: Option<Scatter<BufferId>>,
     },
+    /// What a pass makes of a projection's call.
+    Project(Box<Projection>),
     Route(Route),
     Combine(Combine),
     Quantize {
@@ -34,6 +37,20 @@ pub enum Op {
 pub struct Scatter<D> {
     pub output: D,
     pub index: D,
+}
+
+/// `to = scale * x @ factor[group].T`, for an adapter of low rank.
+#[derive(Clone, Debug)]
+pub struct Projection {
+    pub x: Tensor<BufferId>,
+    /// If `x` is a copy of some rows: the tensor and the index that are read in its place.
+    pub gather: Option<(Tensor<BufferId>, Tensor<BufferId>)>,
+    /// Whether this also writes that copy.
+    pub copies: bool,
+    pub factor: Tensor<BufferId>,
+    pub offs: Tensor<BufferId>,
+    pub scale: Argument<BufferId>,
+    pub to: BufferId,
 }
 
 /// A stable sort of the tokens' choices by expert. Each choice becomes a row, and those whose id is no expert's come
@@ -94,6 +111,12 @@ impl Op {
             Self::Call { call, scatter, .. } => {
                 ids(call.tensors()).into_iter().chain(scatter.map(|scatter| scatter.index)).collect()
             }
+            Self::Project(projection) => {
+                let Projection { x, gather, factor, offs, scale, .. } = &**projection;
+                let rows = gather.as_ref().map_or(vec![x], |(from, index)| vec![from, index]);
+                let scale = if let Argument::Tensor(scale) = scale { Some(scale) } else { None };
+                ids(rows.into_iter().chain([factor, offs]).chain(scale))
+            }
             Self::Route(route) => {
                 ids([&route.ids, &route.weights].into_iter().chain(route.copy.as_ref().map(|copy| &copy.from)))
             }
@@ -108,6 +131,9 @@ impl Op {
     pub fn writes(&self) -> Vec<BufferId> {
         match self {
             Self::Call { outputs, .. } => outputs.clone(),
+            Self::Project(projection) => {
+                [projection.to].into_iter().chain(projection.copies.then_some(projection.x.data)).collect()
+            }
             Self::Route(Route { offs, prob, tokens, choices, rows, copy, .. }) => {
                 ids([offs, prob, tokens, choices, rows].into_iter().chain(copy.as_ref().map(|copy| &copy.to)))
             }

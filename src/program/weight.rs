@@ -4,6 +4,7 @@
 //! kernel adds the projection's product with `b` to its accumulators.
 
 use super::builder::{Builder, Symbol};
+use super::projection::PROJECTION;
 use super::{Binding, BufferId, Wanted};
 use crate::call::{Argument, Operands, Side};
 use crate::common::error::refuse;
@@ -71,7 +72,7 @@ impl Weight {
         call.inputs.push(("scale".to_owned(), scale));
         let mut call = b.scheduled(kernel, call);
         call.options.precision = None;
-        b.output_of("projection", call).map(Some)
+        b.output_of(PROJECTION, call).map(Some)
     }
 
     /// `epilogue(x @ w[group].T)`. If it `saves`, the projection becomes a result, for the backward to read.

@@ -73,6 +73,10 @@ impl codegen::Mainloop for Mainloop {
         false
     }
 
+    fn extends_k(&self) -> bool {
+        false
+    }
+
     fn limits(&self, key: &KernelKey, epilogue: &EpiloguePlan) -> Limits {
         let rows = match self {
             Self::SixteenBit => TALLEST,

@@ -166,6 +166,10 @@ impl codegen::Mainloop for Mainloop {
         *self == Self::BlockwiseFp8
     }
 
+    fn extends_k(&self) -> bool {
+        *self == Self::SixteenBit
+    }
+
     fn limits(&self, key: &KernelKey, epilogue: &EpiloguePlan) -> Limits {
         // Gathered rows cross between a cluster's blocks too slowly for one warpgroup tile, so they serve two. A small
         // batch has few rows to cross, and needs narrow tiles to spread its weights over the card.

@@ -34,12 +34,16 @@ pub fn accumulators(plan: &Plan, step: u32) -> Value {
 pub fn sixteen_bit(plan: &Plan, step: u32) -> Value {
     let max_rows = plan.scheduler.max_rows;
     let heights = (step..=max_rows).step_by(step as usize);
-    let k_steps = if plan.key.b_is_mn_major() { 1..=4 } else { 4..=4 };
+    let k_steps = match plan.key.low_rank_in_mainloop() {
+        _ if plan.key.b_is_mn_major() => vec![1, 2, 3, 4],
+        Some(low_rank) if low_rank.k_steps < 4 => vec![low_rank.k_steps as usize, 4],
+        _ => vec![4],
+    };
     let shared_height = |height: u32| height.next_multiple_of(LOW_HALF_STEP.next_multiple_of(step)).min(max_rows);
     let low_only = heights.clone().filter(|_| plan.epilogue.product_halves() == 1).map(shared_height);
     let shapes = heights.map(|height| (2, height)).chain(low_only.map(|height| (1, height)));
     let targets: Vec<_> =
-        shapes.flat_map(|(halves, height)| k_steps.clone().map(move |count| (halves, height, count))).collect();
+        shapes.flat_map(|(halves, height)| k_steps.iter().map(move |&count| (halves, height, count))).collect();
 
     let name = |halves: u32| if halves == 2 { "BOTH_HALVES" } else { "LOW_HALF" };
     let label = |&(halves, height, count): &_| format!("{}_{height}_X{count}", name(halves));
@@ -47,6 +51,7 @@ pub fn sixteen_bit(plan: &Plan, step: u32) -> Value {
         json!({ "label": label(case), "k_steps": vec![format!("{}({height})", name(halves)); count].join(" ") })
     });
     json!({
+        "k_step_cases": k_steps.len(),
         "targets": targets.iter().map(label).collect::<Vec<_>>().join(", "),
         "cases": cases.collect::<Vec<_>>(),
         "operands": numbered(&["which", "a", "b", "accumulate", "half", "a_step", "b_step"], max_rows),

@@ -84,6 +84,10 @@ impl codegen::Mainloop for Mainloop {
         false
     }
 
+    fn extends_k(&self) -> bool {
+        false
+    }
+
     fn limits(&self, key: &KernelKey, epilogue: &EpiloguePlan) -> Limits {
         let stages = match self {
             Self::SixteenBit => key.lines.stages.unwrap_or(Stages::Auto),

@@ -85,7 +85,7 @@ impl EpiloguePlan {
             quantized: QuantizedStores::of(&formula, key),
             has_rows_on_m: key.has_rows_on_m(),
             hoisted: Hoisted::of(&formula),
-            low_rank: key.low_rank,
+            low_rank: key.low_rank_in_epilogue(),
             formula,
         }
     }

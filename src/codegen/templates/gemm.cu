@@ -18,6 +18,7 @@ constexpr u32 A_BYTES = {{a_bytes}};  // of one warpgroup tile in one stage
 constexpr u32 SCALE_BYTES = {{scale_bytes}};  // of the table of float32 scales at a stage's end
 constexpr bool A_MN_MAJOR = {{a_mn_major}}, B_MN_MAJOR = {{b_mn_major}};  // otherwise K is the contiguous axis
 constexpr bool DEQUANTIZES_A = {{dequantizes_a}}, DEQUANTIZES_B = {{dequantizes_b}};  // threads write it into the stages as bf16
+constexpr bool EXTENDS_K = {{extends_k}};  // the factors of a low-rank product follow the operands, as further k-tiles
 constexpr bool SMALL_BATCH = {{small_batch}};
 constexpr bool TRACED = {{traced}};
 

@@ -30,10 +30,10 @@ constexpr u32 USUAL_CLUSTER = DEQUANTIZES_A || DEQUANTIZES_B ? 1 : 2;
 
 // The loads of one stage of one block.
 struct StageLoader {
-  const Operands& operands;
+  const TensorMap *a, *b;
   const Problem& p;
   const WorkTile& work;
-  u32 rank, k;
+  u32 rank, matrix, k;
   Barrier& full;
 
 {{#if (eq b_mn_major true)}}
@@ -42,7 +42,7 @@ struct StageLoader {
 #pragma unroll
     for (u32 atom = 0; atom < 2; ++atom)
       if (atom < halves)
-        load_box(to + atom * ATOM_BYTES, operands.a[0], clipped(col + atom * ATOM, 0, work.start + k, work.start + work.size), full, EVICT_NORMAL);
+        load_box(to + atom * ATOM_BYTES, a[0], clipped(col + atom * ATOM, 0, work.start + k, work.start + work.size), full, EVICT_NORMAL);
   }
 
   DEVICE void load_b(u32 blocks, u32 height, u32 to) const {
@@ -50,7 +50,7 @@ struct StageLoader {
 #pragma unroll
     for (u32 atom = 0; atom * ATOM < MAX_ROWS; ++atom)
       if (atom * ATOM < height)
-        tma_multicast(blocks, to + atom * ATOM_BYTES + skip * 128, operands.b[0],
+        tma_multicast(blocks, to + atom * ATOM_BYTES + skip * 128, b[0],
               clipped(work.tile.row + atom * ATOM, 0, work.start + k + skip, work.start + work.size), full);
   }
 {{else}}
@@ -58,7 +58,7 @@ struct StageLoader {
   // Only interleaved N-major weights stay mixed, as TMA cannot pull them apart.
   DEVICE void load_a(u32 col, u32 halves, u32 to) const {
     constexpr bool INTERLEAVED = PRODUCT_HALVES == 2 && INTERLEAVE != 0;
-    const u32 matrix = p.group_index(work.tile.group), k_coord = k / Policy::A_VALUES_PER_ELEMENT;
+    const u32 k_coord = k / Policy::A_VALUES_PER_ELEMENT;
     const CacheHint hint = work.size <= MAX_ROWS ? EVICT_FIRST : EVICT_NORMAL;  // a group of one tile's height reads its weights once
     if (!halves) return;
     if constexpr (A_MN_MAJOR) {
@@ -67,18 +67,18 @@ struct StageLoader {
         u32 first = atom * ATOM % WG_TILE_COLS, half = atom * ATOM / WG_TILE_COLS;
         u32 from = INTERLEAVED_N_MAJOR ? 2 * col + atom * ATOM : INTERLEAVED ? position(0, col + first, half) : col + first;
         if (atom * ATOM < 64 * halves)
-          load_box(to + atom * ATOM_BYTES, operands.a[0], {from, k, INTERLEAVED ? 0 : half, matrix, 0}, full, hint);
+          load_box(to + atom * ATOM_BYTES, a[0], {from, k, INTERLEAVED ? 0 : half, matrix, 0}, full, hint);
       }
     } else if constexpr (INTERLEAVED) {
-      load_box(to, operands.a[0], {k_coord, 0, col / max(INTERLEAVE, 1), 0, matrix}, full, hint);
+      load_box(to, a[0], {k_coord, 0, col / max(INTERLEAVE, 1), 0, matrix}, full, hint);
     } else {
-      load_box(to, operands.a[2 - halves], {k_coord, col, 0, 0, matrix}, full, hint);
+      load_box(to, a[2 - halves], {k_coord, col, 0, 0, matrix}, full, hint);
     }
   }
 
   DEVICE void load_b(u32 blocks, u32 height, u32 to) const {
     const u32 skip = rank * height / 2;
-    tma_multicast(blocks, to + skip * 128, operands.b[height / HEIGHT_STEP - 1], k, work.tile.row + skip, full);
+    tma_multicast(blocks, to + skip * 128, b[height / HEIGHT_STEP - 1], k, work.tile.row + skip, full);
   }
 {{/if}}
 
@@ -114,7 +114,11 @@ struct TmaProducer {
   DEVICE void load(u32 k_tile, u32 stage, u32 offset) const {
     if (elect_one()) {
       SHARED.barriers.signal_vacant(stage);
-      const StageLoader loader{operands, p, work, rank, k_tile * BLOCK_K, full_barrier(stage)};
+      StageLoader loader{operands.a, operands.b, p, work, rank, WGRAD ? 0 : p.group_index(work.tile.group), k_tile * BLOCK_K, full_barrier(stage)};
+{{#if (eq extends_k true)}}
+      if (k_tile >= work.operand_k_tiles(p))
+        loader.a = operands.factor_a, loader.b = operands.factor_b, loader.matrix = work.tile.group, loader.k -= work.operand_k_tiles(p) * BLOCK_K;
+{{/if}}
       if (is_whole) loader.load<true>(smem_address(SHARED.pipeline + offset));
       else loader.load<false>(smem_address(SHARED.pipeline + offset));
     }

@@ -18,7 +18,8 @@ struct alignas(16) WorkTile {
 
   DEVICE u32 height() const { return ceil_div(tile.rows, HEIGHT_STEP) * HEIGHT_STEP; }
   DEVICE u32 k(const Problem& p) const { return WGRAD ? size : p.k; }
-  DEVICE u32 k_tiles(const Problem& p) const { return max(ceil_div(k(p), BLOCK_K), 1); }
+  DEVICE u32 operand_k_tiles(const Problem& p) const { return max(ceil_div(k(p), BLOCK_K), 1); }
+  DEVICE u32 k_tiles(const Problem& p) const { return operand_k_tiles(p) + (EXTENDS_K ? ceil_div(p.ranks, BLOCK_K) : 0); }
   // One warpgroup tile of one block. It may lie wholly past the last column.
   DEVICE Tile wg_tile(u32 rank, u32 wg_index) const {
     return {tile.group, tile.col + (rank * WG_TILES + wg_index) * WG_TILE_COLS, tile.row, tile.rows};

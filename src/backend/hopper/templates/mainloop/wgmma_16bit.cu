@@ -12,7 +12,7 @@
 // Starts the MMAs of one k-tile. They overwrite the accumulators unless `accumulate`.
 //
 // wgmma's shape is part of the instruction, so each height is a case of its own: for both halves of the warpgroup tile, for
-// only the first, and in a weight gradient for each number of k-steps. The jump is inside the asm statement, because a
+// only the first, and for each number of k-steps that a last k-tile may have. The jump is inside the asm statement, because a
 // branch in C for each height, each with all the accumulators live, nearly doubles the time to compile.
 DEVICE void wgmma_k_tile(Accumulators& acc, u32 which, u64 a, u64 b, u32 accumulate) {
   asm volatile("{ .reg .b64 low, high, b; .reg .pred accumulate;"
@@ -46,13 +46,15 @@ struct Mainloop16Bit : RegisterMainloop {
     for (u32 k_tile = 0; k_tile < k_tiles; ++k_tile, ++stage, offset += bytes) {
       before(k_tile);
       if (offset + bytes > PIPELINE_BYTES) offset = 0;
-      // A weight gradient's K is a group's size, and so is short. It skips the k-steps of its last k-tile that are all zeros.
-      const u32 k_steps = min(max(ceil_div(work.k(p) - k_tile * BLOCK_K, 16), 1), 4);
+      // A weight gradient's K is a group's size, and so is short. It skips the k-steps of its last k-tile that are all
+      // zeros, and so does a low-rank product.
+      constexpr u32 CASES = {{k_step_cases}};
+      const u32 of_k_steps = B_MN_MAJOR ? min(max(ceil_div(work.k(p) - k_tile * BLOCK_K, 16), 1), 4) : k_tile + 1 < k_tiles ? CASES : 1;
       const u64 a = DescriptorA::at(SHARED.pipeline + offset + consumer % WG_TILES * A_BYTES);
       const u64 b = DescriptorB::at(SHARED.pipeline + offset + WG_TILES * A_BYTES);
       wait_full(stage);
       if (GATHERS_A || DEQUANTIZES_A || DEQUANTIZES_B) fence_proxy_async();  // threads wrote it, and wgmma reads as TMA does
-      wgmma_k_tile(acc, !halves ? 0 : B_MN_MAJOR ? 4 * shape + k_steps : shape + 1, a, b, k_tile);
+      wgmma_k_tile(acc, !halves ? 0 : CASES * shape + of_k_steps, a, b, k_tile);
       wgmma_wait_previous();
       if (k_tile) release(p, stage - 1);
     }
