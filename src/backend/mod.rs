@@ -68,7 +68,7 @@ impl Plan {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::codegen::helpers::Helper;
+    use crate::codegen::helpers::{Helper, Projector};
     use crate::jit::Cache;
     use crate::quant::Format;
     use crate::tune::tests::{linear, scheduled};
@@ -84,7 +84,7 @@ mod tests {
             }
             (Plan::new(&call).unwrap().emit(), call.options.arch, "grouptile_swiglu".to_owned())
         });
-        let helpers = [Helper::Compare, Helper::Dequantize(Format::Nvfp4)]
+        let helpers = [Helper::Compare, Helper::Dequantize(Format::Nvfp4), Helper::Project(Projector::new(crate::DType::F16, 20))]
             .map(|helper| (helper.emit(), Arch::Sm90, helper.entry()));
         let dir = tempfile::tempdir().unwrap();
         for (cuda, arch, entry) in traced.chain(helpers) {

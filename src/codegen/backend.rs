@@ -133,7 +133,8 @@ pub struct LaunchAttributes {
 /// What a timeline measures a GEMM against.
 #[derive(Clone, Copy, Debug)]
 pub struct TensorCores {
-    /// A warpgroup multiplies its columns in multiples of this.
+    /// An MMA takes its rows and columns in multiples of these.
+    pub row_step: u32,
     pub col_step: u32,
     /// The multiply-adds of one multiprocessor in a cycle, if that is known.
     pub fmas_per_cycle: Option<f64>,

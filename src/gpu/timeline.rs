@@ -68,6 +68,9 @@ impl Timeline {
         let (mut spans, mut cycles) = (Vec::new(), 0);
         for record in records {
             let [group, col, row, rows, k] = std::array::from_fn(|at| word(record, at) as usize);
+            if rows == 0 {
+                continue; // the other consumer had all of the tile
+            }
             let [began, multiplied, finished] = [4, 6, 8].map(|at| long(record, at).saturating_sub(start));
             cycles += long(record, 9).saturating_sub(long(record, 5));
             spans.push(Span {
@@ -84,11 +87,11 @@ impl Timeline {
         let nanoseconds = spans.iter().map(|span| span.epilogue.end).max().unwrap_or(0);
         let timed: u64 = spans.iter().map(|span| span.epilogue.end - span.product.start).sum();
         let pipeline = plan.gemm.as_ref().map(|gemm| gemm.pipeline);
-        let TensorCores { col_step, fmas_per_cycle } = plan.key.backend.tensor_cores(plan);
+        let TensorCores { row_step, col_step, fmas_per_cycle } = plan.key.backend.tensor_cores(plan);
         let block_k = pipeline.map_or(1, |pipeline| pipeline.stage.block_k);
         let machine = Machine {
             multiprocessors: shape.blocks / pipeline.map_or(1, |pipeline| pipeline.blocks_per_sm) as usize,
-            row_step: pipeline.map_or(1, |pipeline| pipeline.height_step) as usize,
+            row_step: pipeline.map_or(1, |pipeline| pipeline.height_step).max(row_step) as usize,
             col_step: col_step as usize,
             k_step: if plan.key.b_is_mn_major() { 16 } else { block_k as usize },
             peak: fmas_per_cycle.filter(|_| cycles > 0 && timed > 0).map(|fmas| fmas * cycles as f64 / timed as f64),

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from test_gather import problem
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import grouptile as gt
@@ -211,10 +212,32 @@ def test_a_second_derivative_is_refused():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rank", [8, 40])
-def test_a_factor_whose_ranks_are_not_contiguous_is_transposed(rank):
+@pytest.mark.parametrize(("rank", "projection"), [(8, "project"), (40, "rows")])
+def test_a_factor_whose_ranks_are_not_contiguous_is_transposed(rank, projection):
     x, w, a, b, offs = operands("cuda", rank, n=328)
     with gt.record() as launches:
         got = gt.grouped_linear(x, gt.LoRA(w, a, b.mT.contiguous().mT), offs, WIDE)
-    assert [launch.kind for launch in launches] == ["rows", "repack", "rows"]
+    assert [launch.kind for launch in launches] == [projection, "repack", "rows"]
     assert_identical(got, by_group(x, w + b.float() @ a.float()))
+
+
+@pytest.mark.parametrize("k", [0, 8, 100, 1000])
+def test_rows_of_any_length_and_strides_are_projected(device, k):
+    x, w, a, b, offs = operands(device, 16, k=k)
+    x, expected = x * (torch.rand(x.shape, device=device) < 0.1), w + b.float() @ a.float()
+    for view in (x, x.T.contiguous().T):
+        assert_identical(gt.grouped_linear(view, gt.LoRA(w, a, b), offs, WIDE), by_group(x, expected))
+
+
+@pytest.mark.parametrize("rank", [16, 40])
+def test_moe_has_the_bits_of_its_sorted_rows(device, rank):
+    """A GEMM that gathers adds the adapter's product in its epilogue, and one that does not in its mainloop."""
+    ids, (tokens, *bases, weights) = problem(333, 328, 264, device=device)
+    factors = [torch.randn_like(part).requires_grad_() for w in bases for part in (w[:, :rank], w[..., :rank])]
+    adapted = gt.LoRA(bases[0].detach(), *factors[:2]), gt.LoRA(bases[1].detach(), *factors[2:])
+    ids, weights, dy = ids[:, :1], weights[:, :1], torch.randn_like(tokens)
+    order, offs = ids.flatten().argsort(stable=True), gt.offsets(torch.bincount(ids.flatten())[:-1])
+    rows = gt.expert_mlp(tokens[order], *adapted, offs, gt.swiglu, prob=weights[order, 0])[order.argsort()]
+    y = gt.moe(tokens, *adapted, ids, weights, gt.swiglu)
+    assert_identical(*([each, *torch.autograd.grad(each, [tokens, *factors], dy)] for each in (y, rows)))
+    assert_identical(gt.moe(tokens[:20], *adapted, ids[:20], weights[:20], gt.swiglu), rows[:20])

@@ -82,8 +82,13 @@ impl Backend for Hopper {
         LaunchAttributes { clusters: plan.gemm.is_some(), pdl: plan.gemm.is_some() }
     }
 
-    /// Without pairs, the second half of a warpgroup tile is skipped if it has no columns.
+    /// In 16 bits and without pairs, the second half of a warpgroup tile is skipped if it has no columns.
     fn tensor_cores(&self, plan: &Plan) -> TensorCores {
-        TensorCores { col_step: 64 * plan.epilogue.product_halves(), fmas_per_cycle: Some(2048.0) }
+        let is_fp8 = plan.key.promotes();
+        TensorCores {
+            row_step: if plan.epilogue.has_rows_on_m { 64 } else { 1 },
+            col_step: if is_fp8 { codegen::WG_COLS } else { 64 * plan.epilogue.product_halves() },
+            fmas_per_cycle: Some(if is_fp8 { 4096.0 } else { 2048.0 }),
+        }
     }
 }

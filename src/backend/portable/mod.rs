@@ -82,7 +82,7 @@ impl Backend for Portable {
     }
 
     fn tensor_cores(&self, _: &Plan) -> TensorCores {
-        TensorCores { col_step: WG_COLS, fmas_per_cycle: None }
+        TensorCores { row_step: 1, col_step: WG_COLS, fmas_per_cycle: None }
     }
 }
 
