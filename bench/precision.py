@@ -1,7 +1,6 @@
 """Low precision against grouptile's own bf16: block FP8 in training, and MXFP4 weights in small batches."""
 
 import argparse
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -54,9 +53,13 @@ def training(layer: Layer) -> str:
 
 def uncached(problem: Problem) -> float:
     """The speed of a step of `moe` that quantises its weights too, over bf16's."""
-    arguments = problem.tokens, problem.w1, problem.w2, problem.ids, problem.weights, gt.swiglu
-    ms = race({str(each): problem.step(partial(gt.moe, *arguments, precision=each)) for each in (None, "fp8_block")})
-    return ms["None"] / ms["fp8_block"]
+
+    def in_fp8(tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        y: Tensor = gt.moe(tokens, problem.w1, problem.w2, ids, weights, gt.swiglu, precision="fp8_block")
+        return y
+
+    ms = race({"bf16": problem.step(problem.ours), "fp8": problem.step(in_fp8)})
+    return ms["bf16"] / ms["fp8"]
 
 
 def stored(layer: Layer, format: str) -> float:

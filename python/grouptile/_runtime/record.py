@@ -14,7 +14,7 @@ class Launched(NamedTuple):
     """A kernel that ran on a GPU."""
 
     name: str
-    kind: str  # rows, wgrad, apply, route, combine, sum_slots, repack, amax, quantize or dequantize
+    kind: str  # rows, wgrad, apply, route, combine, project, sum_slots, repack, amax, quantize or dequantize
     key: str  # in the cache
     reduce: str | None  # slots or atomic, if it has a reduction
     workspace: int  # bytes of slots and copies, counted with the call's main kernel

@@ -38,6 +38,17 @@ DEVICE float exact_quotient(float a, float b, float reciprocal) {
   return fmaf(-fmaf(b, estimate, -a), reciprocal, estimate);
 }
 
+// The same for many values and one scale of any size.
+struct Divisor {
+  float boost, divisor, reciprocal;
+
+  DEVICE Divisor(float scale) : boost(scale < 0x1p-64f ? 0x1p64f : 1.0f), divisor(scale * boost) {
+    const float estimate = rcp_approx(divisor);
+    reciprocal = fmaf(fmaf(-divisor, estimate, 1.0f), estimate, estimate);
+  }
+  DEVICE float quotient(float x) const { return exact_quotient(x * boost, divisor, reciprocal); }
+};
+
 // The float32 scale that takes `amax` to 448.
 DEVICE float scale_for(float amax) { return amax == 0.0f ? 1.0f : maximum(exact_quotient(amax, 448.0f, 1.0f / 448.0f), 0x1p-126f); }
 DEVICE float tensor_scale_for(float amax) { return amax == 0.0f ? 1.0f : maximum(__fdiv_rn(amax, 448.0f * 6.0f), 0x1p-120f); }
@@ -89,10 +100,10 @@ struct Encoded {
       scale = __float_as_uint(canonical(outer));
       fill([&](int i) { return __fdiv_rn(nan_if_infinite(run[i]), outer); });
     } else if constexpr (F::SCALE == Scale::F32) {
-      const float chosen = scale_for(amax), boost = chosen < 0x1p-64f ? 0x1p64f : 1.0f, divisor = chosen * boost;
-      const float estimate = rcp_approx(divisor), reciprocal = fmaf(fmaf(-divisor, estimate, 1.0f), estimate, estimate);
+      const float chosen = scale_for(amax);
+      const Divisor divisor(chosen);
       scale = __float_as_uint(canonical(chosen));
-      fill([&](int i) { return exact_quotient(run[i] * boost, divisor, reciprocal); });
+      fill([&](int i) { return divisor.quotient(run[i]); });
     } else if constexpr (F::SCALE == Scale::E8m0) {
       constexpr u32 TOP = F::ELEMENT == Element::E2m1 ? 2 : 8;  // the exponent of the largest value
       scale = amax == amax ? max((__float_as_uint(amax) + to.carry) >> 23, TOP) - TOP : 0xff;

@@ -11,12 +11,15 @@ struct Exchange {
   alignas(16) u32 sent;
 };
 
-// Divides by a scale of at most 2^64 in two instructions. The quotient may differ from IEEE's in its last bit, but never
-// so that it rounds to another e4m3, which `tests/formats.rs` checks. `high` rounds down, so a zero keeps its sign.
-struct Divisor {
-  float high, low;  // its reciprocal is their sum
+// Divides in two instructions where `Divisor` takes four. The quotient may differ in its last bit, but a search of all
+// significands finds only three scales for which that can change an e4m3. `high` rounds down, so a zero keeps its sign.
+struct FastDivisor {
+  float high, low;  // the reciprocal is their sum
 
-  DEVICE Divisor(float scale) {
+  // Those three lie just below multiples of a quarter. With a huge scale, `low` would underflow.
+  static DEVICE bool suits(float scale) { return scale < 0x1p64f && __float_as_uint(scale) % 0x200000 < 0x1ffffd; }
+
+  DEVICE FastDivisor(float scale) {
     const float estimate = rcp_approx(scale);
     high = __fmaf_rd(fmaf(-scale, estimate, 1.0f), estimate, estimate), low = fmaf(-scale, high, 1.0f) * high;
   }
@@ -75,7 +78,7 @@ struct QuantizedStore : QuantizedOutput<F, HALVES> {
     const u32 slot = number % Exchange::SLOTS, col = coord.tile.col + 8 * (lane_id() % 4), own_row = coord.top + lane_id() / 4;
     if constexpr (SPANS_CLUSTER) mbarrier_wait(exchange().arrived[slot], number / Exchange::SLOTS);
     float scales[HALVES][2];
-    bool has_huge = false;
+    bool all_suit = true;
 #pragma unroll
     for (u32 i = 0; i < 2 * HALVES; ++i) {
       const u32 half = i / 2, below = own_row + i % 2 * 8;
@@ -83,13 +86,13 @@ struct QuantizedStore : QuantizedOutput<F, HALVES> {
       const float scale = scales[half][i % 2] = scale_for(nan_if_infinite(SPANS_CLUSTER ? maximum(own, other) : own));
       const u32 index = (coord.tile.row + below) * to.scales.line + (half * coord.p.cols + col) / F::BLOCK * to.scales.block;
       store_scale<F>(to.scales, index, __float_as_uint(canonical(scale)), below < coord.tile.rows && col < coord.p.cols && col % F::BLOCK == 0);
-      has_huge |= scale > 0x1p64f;
+      all_suit &= FastDivisor::suits(scale);
     }
-    if (__any_sync(ALL_LANES, has_huge)) shrink(scales);
+    if (!__all_sync(ALL_LANES, all_suit)) divide_slowly(scales);
     char* codes = ptr_add(to.packed + mul_wide(coord.tile.row, to.pitch), own_row * u32(to.pitch) + col);
 #pragma unroll
     for (u32 i = 0; i < 2 * HALVES; ++i) {
-      const Divisor divisor(scales[i / 2][i % 2]);
+      const FastDivisor divisor(scales[i / 2][i % 2]);
       char* line = ptr_add(codes, i % 2 * 8 * u32(to.pitch) + i / 2 * coord.p.cols);
 #pragma unroll
       for (u32 epi_tile = 0; epi_tile < EPI_TILES; ++epi_tile) {
@@ -109,14 +112,14 @@ struct QuantizedStore : QuantizedOutput<F, HALVES> {
   }
 
  private:
-  // Brings scales into the divisor's range, and their values with them.
-  DEVICE void shrink(float (&scales)[HALVES][2]) {
+  // Leaves quotients and scales of 1.
+  DEVICE void divide_slowly(float (&scales)[HALVES][2]) {
 #pragma unroll
     for (u32 i = 0; i < 2 * HALVES; ++i) {
-      const float factor = scales[i / 2][i % 2] > 0x1p64f ? 0x1p-64f : 1.0f;
-      scales[i / 2][i % 2] *= factor;
+      const Divisor divisor(scales[i / 2][i % 2]);
+      scales[i / 2][i % 2] = 1.0f;
 #pragma unroll
-      for (u32 at = 0; at < 16 * EPI_TILES; ++at) kept[i / 2][i % 2][at / 16][at % 16] *= factor;
+      for (u32 at = 0; at < 16 * EPI_TILES; ++at) kept[i / 2][i % 2][at / 16][at % 16] = divisor.quotient(kept[i / 2][i % 2][at / 16][at % 16]);
     }
   }
 
