@@ -84,8 +84,12 @@ mod tests {
             }
             (Plan::new(&call).unwrap().emit(), call.options.arch, "grouptile_swiglu".to_owned())
         });
-        let helpers = [Helper::Compare, Helper::Dequantize(Format::Nvfp4), Helper::Project(Projector::new(crate::DType::F16, 20))]
-            .map(|helper| (helper.emit(), Arch::Sm90, helper.entry()));
+        let helpers = [
+            Helper::Compare,
+            Helper::Dequantize(Format::Nvfp4),
+            Helper::Project(Projector::new(crate::DType::F16, 20)),
+        ]
+        .map(|helper| (helper.emit(), Arch::Sm90, helper.entry()));
         let dir = tempfile::tempdir().unwrap();
         for (cuda, arch, entry) in traced.chain(helpers) {
             assert_eq!(Cache::at(dir.path()).compile(&cuda, arch).unwrap().name(), entry);

@@ -111,8 +111,8 @@ impl Mainloop {
             // The extra warpgroup takes up to 40 of each consumer's registers, and can hold 128 quantised rows.
             Self::Dequantizing if key.formats[Side::B as usize].is_some() => (usual - SUBTILE - FRAGMENT_ROWS).min(128),
             Self::Dequantizing => usual - SUBTILE,
-            // A dequantised k-tile of A takes as many registers as three fragments.
-            Self::MixedInput => usual - 3 * FRAGMENT_ROWS,
+            // A dequantised k-tile of A takes as many registers as two fragments.
+            Self::MixedInput => usual - 2 * FRAGMENT_ROWS,
             // Each row also takes a register for partial sums, and a quarter of one for its scale.
             Self::ScaledFp8 => usual.min(96),
             // Each consumer has half of the rows.
