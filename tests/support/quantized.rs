@@ -54,6 +54,10 @@ pub fn calls() -> Vec<(String, Call<Vec<u8>>)> {
     for kernel in [Kernel::Fc1, Kernel::Dact] {
         calls.push((format!("fp8_block_srelu_{kernel}"), in_step("srelu", kernel, Precision::Fp8Block)));
     }
+    let swiglu = Epilogue::pick(Epilogue::built_in(), Some("swiglu")).unwrap();
+    let mut call = Call::linear(&swiglu, plain(&[8, SIZE]), plain(&[1, SIZE, SIZE]), Tensor::offsets(&[8]).unwrap());
+    call.options.precision = Some(Precision::Fp8Block);
+    calls.push(("fp8_block_swiglu_inference".to_owned(), call.quantized_output("h", Format::Fp8Block1x128)));
     let [x, w] = [&[8, SIZE][..], &[1, SIZE, SIZE]].map(|shape| quantize(&plain(shape), Format::Fp8Row, None).unwrap());
     calls.push((
         "fp8_row_fc2".to_owned(),

@@ -15,15 +15,14 @@ struct ScaleLoader {
   const Scales &of_a, &of_b;
   u32 rows[ROW_COPIES], cols[COL_COPIES];  // the byte offset of each of the lane's scales, in the first block along K
 
-  DEVICE ScaleLoader(const Quantized (&operands)[2], const Problem& p, const Tile& tile, u32 start)
+  DEVICE ScaleLoader(const Quantized (&operands)[2], const Problem& p, const Tile& tile)
       : of_a(operands[0].scales), of_b(operands[1].scales) {
-    const u32 matrix = first_matrix(tile, start);
 #pragma unroll
-    for (u32 i = 0; i < ROW_COPIES; ++i) rows[i] = 4 * of_b.at(matrix, tile.row + min(32 * i + lane_id(), tile.rows - 1), 0);
+    for (u32 i = 0; i < ROW_COPIES; ++i) rows[i] = 4 * of_b.at(0, tile.row + min(32 * i + lane_id(), tile.rows - 1), 0);
 #pragma unroll
     for (u32 i = 0; i < COL_COPIES; ++i) {
       const u32 at = (32 * i + lane_id()) * (128 / A_SCALES), col = min(tile.col + at / 128 * WG_TILE_COLS + at % WG_TILE_COLS, p.cols - 1);
-      cols[i] = 4 * of_a.at(matrix, line_of(p, col, at % 128 / WG_TILE_COLS), 0);
+      cols[i] = 4 * of_a.at(tile.group, line_of(p, col, at % 128 / WG_TILE_COLS), 0);
     }
   }
 

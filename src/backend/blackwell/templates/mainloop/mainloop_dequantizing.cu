@@ -17,7 +17,7 @@ struct SegmentScales {
     if (!of.work.k(of.p)) return;  // there are no scales, and the sum is zero
     const auto scale = [&](u32 side, u32 line) {
       const Scales& scales = of.operands.quantized[side].scales;
-      return __ldg(static_cast<const float*>(scales.data) + scales.at(first_matrix(of.tile, of.work.start), line, k_tile * BLOCK_K / SCALE_BLOCK));
+      return __ldg(static_cast<const float*>(scales.data) + scales.at(of.tile.group, line, k_tile * BLOCK_K / SCALE_BLOCK));
     };
 #pragma unroll
     for (u32 i = 0; i < 4; ++i) {

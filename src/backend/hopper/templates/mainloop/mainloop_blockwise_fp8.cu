@@ -83,50 +83,64 @@ struct Mainloop : MainloopBase {
   using Accumulators = ::Accumulators;
 
   DEVICE void mma(Accumulators& acc) const {
-    ScaleBatch first;
-    if (multiplies(p, tile)) first.load({operands, p, tile}, warp, 0);
-#pragma unroll
-    for (u32 i = 0; i < ROW_BLOCKS * 64; ++i) acc[i / 64][i % 64] = 0.0f;
-    if (!multiplies(p, tile)) for_stages(p, work, [&](u32, u32 stage, u32) { wait_full(stage), __syncwarp(), release(p, stage); });
-    else if (ROW_BLOCKS == 1 || tile.rows <= BLOCK_ROWS) mma_k_tiles<1>(acc, first);
-    else mma_k_tiles<ROW_BLOCKS>(acc, first);
+    if (!multiplies(p, tile)) {
+      for_stages(p, work, [&](u32, u32 stage, u32) { wait_full(stage), __syncwarp(), release(p, stage); });
+      clear(acc, 0);
+    } else if (ROW_BLOCKS == 1 || tile.rows <= BLOCK_ROWS) {
+      mma_k_tiles<1>(acc), clear(acc, 1);
+    } else {
+      mma_k_tiles<ROW_BLOCKS>(acc);
+    }
   }
 
   static DEVICE Accumulators& fragments(Accumulators& acc) { return acc; }
 
  private:
+  static DEVICE void clear(Accumulators& acc, u32 first_block) {
+#pragma unroll
+    for (u32 i = 64 * first_block; i < 64 * ROW_BLOCKS; ++i) acc[i / 64][i % 64] = 0.0f;
+  }
+
   // While one consumer promotes its partial sums, the tensor cores work for the other. A row block may reach past the rows
   // that were loaded, which spoils only sums that nobody reads.
-  template <u32 BLOCKS> DEVICE void mma_k_tiles(Accumulators& acc, ScaleBatch& next) const {
+  template <u32 BLOCKS> DEVICE void mma_k_tiles(Accumulators& acc) const {
     const u32 bytes = stage_bytes(work.height()), k_tiles = uniform(work.k_tiles(p));
     u32 k_tile = 0, stage = work.stage, offset = work.offset + bytes > PIPELINE_BYTES ? 0 : work.offset;
+    ScaleBatch next;
     float scales[BLOCKS][A_SCALES][2];  // of the lane's k-tile in the current batch
-    Partial partial = {};
-    wait_full(stage);
-#pragma unroll 1
-    do {
-      const u32 cols = DescriptorA::at(SHARED.pipeline + offset), rows = cols + (A_BYTES + 128 * (tile.row - work.tile.row)) / 16;
-      if (k_tile % 4 == 0) {
+    auto take_batch = [&] {
 #pragma unroll
-        for (u32 i = 0; i < 2 * A_SCALES * BLOCKS; ++i)
-          scales[i / 2 / A_SCALES][i / 2 % A_SCALES][i % 2] = next.cols[i / 2 % A_SCALES] * next.rows[i / 2 / A_SCALES][i % 2];
-      }
+      for (u32 i = 0; i < 2 * A_SCALES * BLOCKS; ++i)
+        scales[i / 2 / A_SCALES][i / 2 % A_SCALES][i % 2] = next.cols[i / 2 % A_SCALES] * next.rows[i / 2 / A_SCALES][i % 2];
+    };
+    Partial partial = {};
+    // The first k-tile is apart, so that its MMAs wait neither for scales nor for accumulators to be cleared.
+    auto multiply = [&](bool is_first) {
+      const u32 cols = DescriptorA::at(SHARED.pipeline + offset), rows = cols + (A_BYTES + 128 * (tile.row - work.tile.row)) / 16;
+      if (!is_first && k_tile % 4 == 0) take_batch();
       bool next_is_full;
 #pragma unroll
       for (u32 block = 0; block < BLOCKS; ++block) {
         float own[A_SCALES][2];
+        auto share = [&] {
 #pragma unroll
-        for (u32 i = 0; i < 2 * A_SCALES; ++i) own[i / 2][i % 2] = __shfl_sync(ALL_LANES, scales[block][i / 2][i % 2], k_tile, 4);
+          for (u32 i = 0; i < 2 * A_SCALES; ++i) own[i / 2][i % 2] = __shfl_sync(ALL_LANES, scales[block][i / 2][i % 2], k_tile, 4);
+        };
+        if (!is_first || block > 0) share();
         wgmma_row_block(partial, rows + block * BLOCK_ROWS * 128 / 16, cols);
-        if (block == 0 && k_tile % 4 == 0) next.load({operands, p, tile}, warp, k_tile + 4);
+        if (is_first && block == 0) next.load({operands, p, tile}, warp, 0), take_batch(), share();
+        if (!is_first && block == 0 && k_tile % 4 == 1) next.load({operands, p, tile}, warp, k_tile + 3);
         wgmma_wait<0>(partial);
         if (block == BLOCKS - 1) release(p, stage++), next_is_full = mbarrier_test(full_barrier(stage), stage / STAGES);
 #pragma unroll
-        for (u32 i = 0; i < 64; ++i) acc[block][i] = fmaf(partial[i], own[i * A_SCALES / 64][i / 2 % 2], acc[block][i]);
+        for (u32 i = 0; i < 64; ++i) acc[block][i] = fmaf(partial[i], own[i * A_SCALES / 64][i / 2 % 2], is_first ? 0.0f : acc[block][i]);
         fence_operands(acc[block]);
       }
       offset = offset + 2 * bytes > PIPELINE_BYTES ? 0 : offset + bytes;
       if (++k_tile != k_tiles && !next_is_full) wait_full(stage);
-    } while (k_tile != k_tiles);
+    };
+    wait_full(stage), multiply(true);
+#pragma unroll 1
+    while (k_tile != k_tiles) multiply(false);
   }
 };

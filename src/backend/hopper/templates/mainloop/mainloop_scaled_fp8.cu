@@ -42,7 +42,7 @@ struct TableProducer {
   ScaleLoader scales;
 
   DEVICE TableProducer(const Operands& operands, const Problem& p, const WorkTile& work, u32 rank)
-      : scales(operands.quantized, p, work.wg_tile(rank, 0), work.start) {}
+      : scales(operands.quantized, p, work.wg_tile(rank, 0)) {}
 
   DEVICE void load(const Problem&, const WorkTile&, u32 k_tile, u32 stage, const char* end) const {
     scales.load(smem_address(end - SCALE_BYTES), k_tile);

@@ -34,12 +34,12 @@ struct QuantizedStore : QuantizedOutput<F, HALVES> {
 
   float kept[HALVES][2][EPI_TILES][16];  // of each of the thread's two rows
   float amax[HALVES][2] = {};
-  u32 number;  // of this fragment's exchange
+  u32 own_warp = uniform(threadIdx.x / 32), number;  // of the block, and of this fragment's exchange
 
-  static DEVICE char* buffer(u32 warp = threadIdx.x / 32) {
+  static DEVICE char* buffer(u32 warp) {
     return all_shared + SHARED_BYTES + warp / 4 * QUANT_BUFFER_BYTES + OFFSET + warp % 4 * {{quant_warp_bytes}};
   }
-  static DEVICE Exchange& exchange(u32 warp = threadIdx.x / 32) { return *reinterpret_cast<Exchange*>(buffer(warp) + CODE_BYTES); }
+  static DEVICE Exchange& exchange(u32 warp) { return *reinterpret_cast<Exchange*>(buffer(warp) + CODE_BYTES); }
 
   static DEVICE void init(u32 thread) {
     if (SPANS_CLUSTER && thread < 8 * Exchange::SLOTS) mbarrier_init(exchange(thread % 8).arrived[thread / 8], 1), exchange(thread % 8).sent = 0;
@@ -62,13 +62,13 @@ struct QuantizedStore : QuantizedOutput<F, HALVES> {
       own = maximum(own, __shfl_xor_sync(ALL_LANES, own, 1 + i / (2 * HALVES)));
     }
     if constexpr (SPANS_CLUSTER) {
-      number = exchange().sent, __syncwarp();
+      number = uniform(exchange(own_warp).sent);
       const u32 slot = number % Exchange::SLOTS, row = lane_id() % 2 * 8 + lane_id() / 4, other = ~blockIdx.x & 1;
-      if (lane_id() == 0) exchange().sent = number + 1, mbarrier_expect_tx(exchange().arrived[slot], 4 * FRAGMENT_ROWS);
+      if (lane_id() == 0) exchange(own_warp).sent = number + 1, mbarrier_expect_tx(exchange(own_warp).arrived[slot], 4 * FRAGMENT_ROWS);
       if (lane_id() % 4 < 2)
         asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];"
-                     ::"r"(map_to_rank(other, exchange().amax[slot] + row)), "f"(lane_id() % 2 ? amax[0][1] : amax[0][0]),
-                       "r"(map_to_rank(other, exchange().arrived + slot)) : "memory");
+                     ::"r"(map_to_rank(other, exchange(own_warp).amax[slot] + row)), "f"(lane_id() % 2 ? amax[0][1] : amax[0][0]),
+                       "r"(map_to_rank(other, exchange(own_warp).arrived + slot)) : "memory");
       __syncwarp();
     }
   }
@@ -76,13 +76,13 @@ struct QuantizedStore : QuantizedOutput<F, HALVES> {
   // Quantises and stores the fragment at `coord`.
   DEVICE void flush(const ThreadCoord& coord, const Destination& to) {
     const u32 slot = number % Exchange::SLOTS, col = coord.tile.col + 8 * (lane_id() % 4), own_row = coord.top + lane_id() / 4;
-    if constexpr (SPANS_CLUSTER) mbarrier_wait(exchange().arrived[slot], number / Exchange::SLOTS);
+    if constexpr (SPANS_CLUSTER) mbarrier_wait(exchange(own_warp).arrived[slot], number / Exchange::SLOTS);
     float scales[HALVES][2];
     bool all_suit = true;
 #pragma unroll
     for (u32 i = 0; i < 2 * HALVES; ++i) {
       const u32 half = i / 2, below = own_row + i % 2 * 8;
-      const float own = amax[half][i % 2], other = SPANS_CLUSTER ? exchange().amax[slot][below % FRAGMENT_ROWS] : own;
+      const float own = amax[half][i % 2], other = SPANS_CLUSTER ? exchange(own_warp).amax[slot][below % FRAGMENT_ROWS] : own;
       const float scale = scales[half][i % 2] = scale_for(nan_if_infinite(SPANS_CLUSTER ? maximum(own, other) : own));
       const u32 index = (coord.tile.row + below) * to.scales.line + (half * coord.p.cols + col) / F::BLOCK * to.scales.block;
       store_scale<F>(to.scales, index, __float_as_uint(canonical(scale)), below < coord.tile.rows && col < coord.p.cols && col % F::BLOCK == 0);
@@ -125,8 +125,8 @@ struct QuantizedStore : QuantizedOutput<F, HALVES> {
 
   // A lane comes with two codes from each of a row's eight octets of columns, where its word q has those of octets q and
   // q + 4. The quad's lane q leaves with those two octets whole.
-  static DEVICE void gather_octets(u32 (&words)[4]) {
-    auto address = [](u32 word, u32 row) { return smem_address(buffer()) + 128 * word + (row + 2 * word) % 8 * 16; };
+  DEVICE void gather_octets(u32 (&words)[4]) const {
+    auto address = [&](u32 word, u32 row) { return smem_address(buffer(own_warp)) + 128 * word + (row + 2 * word) % 8 * 16; };
     u32 of_lanes[4];
     __syncwarp();
     stmatrix<false>(address(lane_id() / 8, lane_id() % 8), words);

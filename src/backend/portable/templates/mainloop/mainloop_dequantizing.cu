@@ -28,7 +28,7 @@ struct Mainloop {
         if (!(pass < Loader::A_PASSES ? DEQUANTIZES_A : DEQUANTIZES_B)) loader.load_pass(EDGE, stage, pass);
 {{#if (eq promotes true)}}
       if (threadIdx.x < 32)
-        ScaleLoader(operands.quantized, p, work.tile, work.start).load(pipeline + stage + STAGE_BYTES - SCALE_BYTES, k_tile * BLOCK_K / 128);
+        ScaleLoader(operands.quantized, p, work.tile).load(pipeline + stage + STAGE_BYTES - SCALE_BYTES, k_tile * BLOCK_K / 128);
 {{/if}}
       loader.end_stage();
     };
