@@ -1,6 +1,5 @@
 """Races a LoRA step on Qwen3-30B's layer, and a step of Llama-3-8B's dense MLP."""
 
-import argparse
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -14,8 +13,9 @@ from transformers.models.qwen3_moe.configuration_qwen3_moe import Qwen3MoeConfig
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 import grouptile as gt
+import measures
 from problem import Problem, peak_mib, saved_mib
-from workloads import NAMED, Contestant, race, require_gpu
+from workloads import NAMED, Contestant, race
 
 SCALE = 2.0
 
@@ -96,13 +96,5 @@ def race_dense(tokens: int = 8192, hidden: int = 4096, ffn: int = 14336) -> None
         print(f"{name:32}{time:6.2f} ms, saves {saved_mib(forwards[name]):5.0f} MiB")
 
 
-def main() -> None:
-    require_gpu(parser := argparse.ArgumentParser(description=__doc__))
-    parser.parse_args()
-    print(torch.cuda.get_device_name(), "torch", torch.__version__)
-    race_lora()
-    race_dense()
-
-
 if __name__ == "__main__":
-    main()
+    measures.run(__doc__, race_lora, race_dense)

@@ -1,4 +1,4 @@
-"""Epilogues over block FP8. On Hopper their rows lie on the MMA's M axis, and each part has a form of its own for that."""
+"""Epilogues over block FP8. On Hopper their rows lie on the MMA's M axis, for which they have their own code."""
 
 import pytest
 import torch
