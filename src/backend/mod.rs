@@ -68,6 +68,7 @@ impl Plan {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::DType;
     use crate::codegen::helpers::{Helper, Projector};
     use crate::jit::Cache;
     use crate::quant::Format;
@@ -84,16 +85,25 @@ mod tests {
             }
             (Plan::new(&call).unwrap().emit(), call.options.arch, "grouptile_swiglu".to_owned())
         });
-        let helpers = [
-            Helper::Compare,
-            Helper::Dequantize(Format::Nvfp4),
-            Helper::Project(Projector::new(crate::DType::F16, 20)),
-        ]
-        .map(|helper| (helper.emit(), Arch::Sm90, helper.entry()));
+        let helpers =
+            [Helper::Compare, Helper::Dequantize(Format::Nvfp4), Helper::Project(Projector::new(DType::F16, 20))]
+                .map(|helper| (helper.emit(), Arch::Sm90, helper.entry()));
         let dir = tempfile::tempdir().unwrap();
         for (cuda, arch, entry) in traced.chain(helpers) {
             assert_eq!(Cache::at(dir.path()).compile(&cuda, arch).unwrap().name(), entry);
         }
+    }
+
+    #[test]
+    fn only_factors_with_ranks_and_of_the_operands_type_extend_k() {
+        let extends_k = |dtype, rank| {
+            let factor = |shape: &[usize]| crate::Tensor::new((), dtype, shape);
+            let mut call = scheduled(linear([2, 8, 64, 16]), "backend hopper")
+                .plus_low_rank(factor(&[8, rank]), factor(&[2, 16, rank]));
+            call.options.arch = Arch::Sm90;
+            Plan::new(&call).unwrap().key.low_rank_in_mainloop().is_some()
+        };
+        assert!(extends_k(DType::Bf16, 1) && !extends_k(DType::Bf16, 0) && !extends_k(DType::F16, 1));
     }
 
     #[test]

@@ -172,7 +172,9 @@ impl KernelKey {
             small_batch: call.chosen.is_some() && checked.sizes.rows <= Self::SMALL_BATCH_ROWS * checked.sizes.groups,
             trace: call.options.trace,
         };
-        let extends_k = form != Form::Stored && backend.mainloop(&key).extends_k();
+        // A mainloop cuts its last k-tile short to the rank, so that one must be the factors'.
+        let has_ranks = call.low_rank.as_ref().is_some_and(|factors| factors.rows.shape[1] > 0);
+        let extends_k = has_ranks && backend.mainloop(&key).extends_k();
         key.low_rank = low_rank.map(|of| LowRankKey { extends_k: extends_k && of.dtype == dtype, ..of });
         for output in 0..key.outputs.len() {
             if let Some(format) = epilogue::fused_format(checked, output, &key) {
