@@ -76,6 +76,11 @@ impl Stage {
 }
 
 impl Plan {
+    /// A tile's height is rounded up to a multiple of this.
+    pub(crate) fn height_step(&self) -> u32 {
+        self.gemm.as_ref().map_or(1, |gemm| gemm.pipeline.height_step)
+    }
+
     pub(crate) fn of(formula: &Formula, key: KernelKey) -> Result<Self> {
         let epilogue = EpiloguePlan::new(formula, &key);
         if key.form == Form::Stored { tiling::stored(key, epilogue) } else { tiling::gemm(key, epilogue) }

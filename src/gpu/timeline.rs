@@ -91,7 +91,7 @@ impl Timeline {
         let block_k = pipeline.map_or(1, |pipeline| pipeline.stage.block_k);
         let machine = Machine {
             multiprocessors: shape.blocks / pipeline.map_or(1, |pipeline| pipeline.blocks_per_sm) as usize,
-            row_step: pipeline.map_or(1, |pipeline| pipeline.height_step).max(row_step) as usize,
+            row_step: row_step as usize,
             col_step: col_step as usize,
             k_step: if plan.key.b_is_mn_major() { 16 } else { block_k as usize },
             peak: fmas_per_cycle.filter(|_| cycles > 0 && timed > 0).map(|fmas| fmas * cycles as f64 / timed as f64),

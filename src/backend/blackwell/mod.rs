@@ -78,7 +78,7 @@ impl Backend for Blackwell {
         LaunchAttributes { clusters: plan.gemm.is_some(), pdl: plan.gemm.is_some() }
     }
 
-    fn tensor_cores(&self, _: &Plan) -> TensorCores {
-        TensorCores { row_step: 1, col_step: WG_COLS, fmas_per_cycle: None }
+    fn tensor_cores(&self, plan: &Plan) -> TensorCores {
+        TensorCores { row_step: plan.height_step(), col_step: WG_COLS, fmas_per_cycle: None }
     }
 }

@@ -86,7 +86,7 @@ impl Backend for Hopper {
     fn tensor_cores(&self, plan: &Plan) -> TensorCores {
         let is_fp8 = plan.key.promotes();
         TensorCores {
-            row_step: if plan.epilogue.has_rows_on_m { 64 } else { 1 },
+            row_step: if plan.epilogue.has_rows_on_m { 64 } else { plan.height_step() },
             col_step: if is_fp8 { codegen::WG_COLS } else { 64 * plan.epilogue.product_halves() },
             fmas_per_cycle: Some(if is_fp8 { 4096.0 } else { 2048.0 }),
         }
