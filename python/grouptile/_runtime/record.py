@@ -36,7 +36,7 @@ def record() -> Iterator[list[Launched]]:
 
     def note(_: Layer, enqueued: _native.Enqueued) -> None:
         for name, kind, key, reduce in enqueued.kernels:
-            is_main = kind in ("rows", "wgrad", "apply")
+            is_main = kind in ("rows", "wgrad", "apply", "project")
             launches.append(Launched(name, kind, key, reduce, enqueued.workspace if is_main else 0))
 
     with observing(note):
