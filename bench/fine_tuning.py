@@ -32,9 +32,9 @@ def peft_step(problem: Problem, implementation: str, rank: int = 16) -> Contesta
     config._experts_implementation = implementation
     with torch.device("meta"):
         block = torch.nn.ModuleDict({"experts": Qwen3MoeExperts(config)})  # type: ignore[no-untyped-call]
-    block["experts"].load_state_dict(
-        {"gate_up_proj": problem.w1.detach(), "down_proj": problem.w2.detach()}, assign=True
-    )
+    # Copies, as each of PEFT's calls counts as a write to them, which would fail another contestant's backward.
+    weights = {"gate_up_proj": problem.w1.detach().clone(), "down_proj": problem.w2.detach().clone()}
+    block["experts"].load_state_dict(weights, assign=True)
     targets = ["experts.gate_up_proj", "experts.down_proj"]
     lora = LoraConfig(r=rank, lora_alpha=int(SCALE * rank), target_parameters=targets, init_lora_weights=False)
     get_peft_model(cast(Any, block), lora)
