@@ -98,7 +98,10 @@ def test_a_quantised_output_rounds_every_quotient_as_a_division_does(product, ou
     assert "quantize" not in [launch.kind for launch in launches]
 
 
-def test_the_planned_schedule_of_a_tall_tile_can_be_given_back(device):
-    x, w, offs, product = operands(256, 256, device)
+@pytest.mark.gpu
+@pytest.mark.hopper
+def test_the_planned_schedule_of_a_tall_tile_can_be_given_back():
+    x, w, offs, product = operands(256, 256, "cuda")
     wider = gt.Epilogue("epilogue wider(acc[row, col]) { out y[row, col]: f32 = acc }")
-    assert_equal(gt.grouped_linear(x, w, offs, wider, schedule="tile 256 x 128; heights fixed"), product)
+    schedule = "backend hopper; tile 256 x 128; heights fixed"
+    assert_equal(gt.grouped_linear(x, w, offs, wider, schedule=schedule), product)

@@ -1,5 +1,6 @@
 """GEMMs on quantised operands against float64, and quantised outputs against `quantize`."""
 
+import card
 import pytest
 import recipes
 import torch
@@ -221,6 +222,8 @@ def marked(mark, product, output):
 )
 def test_a_quantised_output_is_its_float32_value_quantised(mark, product, output, pairs, precision, passes, device):
     act, offs, (format, given, _) = marked(mark, product, output), gt.offsets(SIZES, device), mark.partition("(")
+    # With quantised operands, a Blackwell tile has only 64 pairs.
+    is_too_wide = (mark, product, precision, card.backend()) == ("fp8_1x128", "2*col", "fp8_block", "blackwell")
     for cols in (416, 32, *([] if "32" in pairs else [70])):
         n = cols * (2 if "2*" in product else 1)
         x, w = (spread(*shape, binades=3).to(device, torch.bfloat16) for shape in [(ROWS, 64), (len(SIZES), n, 64)])
@@ -232,7 +235,7 @@ def test_a_quantised_output_is_its_float32_value_quantised(mark, product, output
             assert_same_bits(ours.cpu(), theirs)
         if launches and cols != 70:
             kinds = [launch.kind for launch in launches]
-            assert kinds[kinds.index("rows") :].count("quantize") == passes
+            assert kinds[kinds.index("rows") :].count("quantize") == passes + is_too_wide
 
 
 @pytest.mark.parametrize(("mark", "product"), [("fp8_1x128", "col"), ("fp8_1x128", "2*col"), ("nvfp4(s)", "2*col")])
