@@ -325,7 +325,7 @@ fn the_gathering_kernels_are_fast() {
     let line = "compile swiglu --step --arch sm_90a --without bias,bias2 --frozen x,w2 --type prob=f32,bias1=f32";
     for weights in ["k", "n"] {
         let mut command = support::grouptile(&line.split(' ').collect::<Vec<_>>());
-        command.args(["--weights", weights, "--schedule", "backend hopper"]).env("GROUPTILE_CACHE_DIR", cache);
+        command.args(["--weights", weights, "--schedule", "backend hopper"]);
         let (listing, _) = support::finish(&mut command, 0);
         assert!(
             listing.contains("fc1, gathering") && listing.contains("dw1, gathering") && !listing.contains("spills"),
@@ -346,8 +346,7 @@ fn the_gathering_kernels_are_fast() {
 fn the_helpers_with_pdl_wait_too_and_do_not_spill() {
     let cache = concat!(env!("CARGO_TARGET_TMPDIR"), "/cache");
     let line = "compile relu --step --arch sm_90a --without bias,bias1,bias2 --frozen w1,w2 --type prob=f32 --precision fp8_block";
-    let (listing, _) =
-        support::finish(support::grouptile(&line.split(' ').collect::<Vec<_>>()).env("GROUPTILE_CACHE_DIR", cache), 0);
+    let listing = printed(&line.split(' ').collect::<Vec<_>>());
     assert!(!listing.contains("spills"), "{listing}");
     let lines_of = |helper| listing.lines().filter(move |line| line.ends_with(helper)).map(move |line| (helper, line));
     let helpers = ["route", "combine", "sum_slots", "quantize"];
@@ -359,6 +358,14 @@ fn the_helpers_with_pdl_wait_too_and_do_not_spill() {
         let cubin = &entry[entry.windows(4).position(|magic| magic == b"\x7fELF").unwrap()..];
         assert_waits_first(helper, &disassembled(cubin));
     }
+}
+
+/// Its `dact` keeps a whole fragment of `dc` in registers until the scales are known, beside the sums for `prob`.
+#[test]
+fn a_swiglu_step_in_block_fp8_does_not_spill() {
+    let line = "compile swiglu --step --arch sm_90a --without bias,bias1,bias2 --type prob=f32 --precision fp8_block";
+    let listing = printed(&line.split(' ').collect::<Vec<_>>());
+    assert!(listing.contains("dact") && !listing.contains("spills"), "{listing}");
 }
 
 #[test]
