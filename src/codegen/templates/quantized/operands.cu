@@ -48,9 +48,13 @@ DEVICE void apply_tensor_scales(float (&acc)[2][MAX_ROWS / 2], const Quantized (
   if constexpr (FormatB::HAS_TENSOR_SCALE && WGRAD) {
     multiply(acc, operands[1].scales.tensor_scale(tile.group, false));
   } else if constexpr (FormatB::HAS_TENSOR_SCALE) {
+    // Each lane loads one row's scale in 32, as the addresses of all its own rows would spill.
+    float loaded[ceil_div(MAX_ROWS, 32)];
+#pragma unroll
+    for (u32 top = 0; top < MAX_ROWS; top += 32) loaded[top / 32] = __ldg(operands[1].scales.of_line(0, tile.row + min(top + lane_id(), tile.rows - 1)));
 #pragma unroll
     for (u32 row = 0; row < MAX_ROWS / 4; ++row) {
-      const float scale = __ldg(operands[1].scales.of_line(0, tile.row + min(row / 2 * 8 + lane_id() % 4 * 2 + row % 2, tile.rows - 1)));
+      const float scale = __shfl_sync(ALL_LANES, loaded[row / 8], row % 8 / 2 * 8 + lane_id() % 4 * 2 + row % 2);
 #pragma unroll
       for (u32 i = 0; i < 4; ++i) acc[i / 2][row / 2 * 4 + i % 2 * 2 + row % 2] *= scale;
     }
