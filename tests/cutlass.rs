@@ -30,7 +30,8 @@ fn between<'a>(cuda: &'a str, start: &str, end: &str) -> &'a str {
 fn parts(number: usize, (options, expected): (&str, &str)) -> String {
     let command = ["emit", "swiglu", "--arch", "sm_100a", "--schedule", "backend blackwell"];
     let cuda = printed(&[&command[..], &options.split(' ').collect::<Vec<_>>()].concat());
-    let constants = "u32 MAX_ROWS,u32 PRODUCT_HALVES,bool INTERLEAVED_N_MAJOR,u32 BLOCK_K,bool A_MN_MAJOR,u32 ATOM ";
+    let constants =
+        "u32 MAX_ROWS,u32 PRODUCT_HALVES,bool ROWS_ON_M,bool INTERLEAVED_N_MAJOR,u32 BLOCK_K,bool A_MN_MAJOR,u32 ATOM ";
     let constants = constants.split(',').map(|name| between(&cuda, &format!("constexpr {name}"), "\n"));
     let sections = [
         between(&cuda, "// ---- Fragments", "// An input that is broadcast"),

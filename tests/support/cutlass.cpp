@@ -14,7 +14,7 @@ static size_t __cvta_generic_to_shared(const void* at) { return static_cast<cons
 #include <cute/atom/mma_traits_sm100.hpp>
 
 // What those parts need of the rest of a kernel.
-#define DEVICE
+#define DEVICE inline  // so that a function with PTX is assembled only if it is called
 using u32 = uint32_t;
 using i32 = int32_t;
 using u64 = uint64_t;
