@@ -43,8 +43,6 @@ pub enum Helper {
     Combine,
     /// An adapter's projection.
     Project(Projector),
-    /// Adds up the slots that it leaves.
-    SumSlabs(Projector),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -58,24 +56,8 @@ impl Projector {
     /// Above this, a GEMM is faster.
     pub const MAX_RANKS: usize = 32;
 
-    /// The columns that one block takes.
-    pub const SLAB: usize = 256;
-    const STAGE_ROWS: usize = 32;
-    const STAGES: usize = 3;
-
-    pub fn padded_ranks(self) -> usize {
-        8 * self.octets
-    }
-
     pub fn new(dtype: DType, ranks: usize) -> Self {
         Self { dtype, octets: ranks.div_ceil(16) * 2 }
-    }
-
-    fn holes(self, sums: bool) -> Value {
-        json!({
-            "dtype": self.dtype.word(), "octets": self.octets, "sums": sums,
-            "slab": Self::SLAB, "stage_rows": Self::STAGE_ROWS, "stages": Self::STAGES,
-        })
     }
 }
 
@@ -111,7 +93,6 @@ impl Helper {
             Self::Quantize(Quantizer { measures: true, .. }) => "amax",
             Self::Quantize(_) => "quantize",
             Self::Transpose(_) => "repack",
-            Self::SumSlabs(_) => "sum_slots",
             _ => self.template(),
         }
     }
@@ -132,7 +113,7 @@ impl Helper {
             Self::Dequantize(_) => "dequantize",
             Self::Route(_) => "route",
             Self::Combine => "combine",
-            Self::Project(_) | Self::SumSlabs(_) => "project",
+            Self::Project(_) => "project",
         }
     }
 
@@ -147,7 +128,7 @@ impl Helper {
             Self::Dequantize(_) => parameters::dequantize(),
             Self::Route(_) => parameters::route(),
             Self::Combine => parameters::combine(),
-            Self::Project(_) | Self::SumSlabs(_) => parameters::project(),
+            Self::Project(_) => parameters::project(),
         }
     }
 
@@ -159,20 +140,9 @@ impl Helper {
         }
     }
 
-    pub fn shared_bytes(self) -> u32 {
-        if let Self::Project(_) = self {
-            (Projector::STAGES * Projector::STAGE_ROWS * Projector::SLAB * 2) as u32
-        } else {
-            0
-        }
-    }
-
     /// Whether it calls `griddep_wait` before it touches memory.
     pub fn waits_for_previous(self) -> bool {
-        matches!(
-            self,
-            Self::SumSlots | Self::Quantize(_) | Self::Route(_) | Self::Combine | Self::Project(_) | Self::SumSlabs(_)
-        )
+        matches!(self, Self::SumSlots | Self::Quantize(_) | Self::Route(_) | Self::Combine | Self::Project(_))
     }
 
     /// Its CUDA C.
@@ -192,8 +162,9 @@ impl Helper {
             Self::Repack | Self::SumSlots | Self::Compare | Self::Combine => (&*SHARED, Vec::new()),
             Self::Transpose(bytes) => (&*SHARED, vec![json!({ "element_bytes": bytes })]),
             Self::Route(id) => (&*SHARED, vec![json!({ "id": id.word() })]),
-            Self::Project(projector) => (&*SHARED, vec![projector.holes(false)]),
-            Self::SumSlabs(projector) => (&*SHARED, vec![projector.holes(true)]),
+            Self::Project(Projector { dtype, octets }) => {
+                (&*SHARED, vec![json!({ "dtype": dtype.word(), "octets": octets })])
+            }
             Self::Dequantize(format) => (&*SHARED, of_format(format).into()),
             Self::Quantize(quantizer) => (
                 quantizer.backend.templates(),

@@ -276,19 +276,14 @@ pub fn combine() -> Struct {
 
 pub fn project() -> Struct {
     Struct::new("Projection")
-        .with(Pointer("const uint4"), "x", "in *chunks* of 8 along k, whose last is padded with zeros")
+        .with(Pointer("const uint4"), "x factor", "in *chunks* of 8 along k, whose last is padded with zeros")
         .with(Pointer("const i32"), "index", "null, or each row's place in `x`")
         .with(Pointer("uint4"), "copy", "null, or where the gathered rows go")
         .with(Pointer("const i32"), "ends", "")
-        .with(Pointer("const u16"), "factor other", "[groups, ranks, length] and [rows, ranks]")
-        .with(Pointer("u16"), "to gradient", "[rows, ranks], and null or [groups, length, ranks]")
-        .with(Pointer("float2"), "slots", "[slabs, rows, ranks], with whole octets of ranks")
+        .with(Pointer("u16"), "to", "[rows, ranks]")
         .with(Pointer("const void"), "scale", "null if it is `number`")
-        .with(U64, "x_pitch", "")
-        .with(U64.array(3), "factor_strides", "")
-        .with(U64.array(2), "other_strides", "")
-        .with(U32, "rows groups ranks length chunks slabs", "")
-        .with(U32, "span", "the most rows of a block that sums no gradient")
+        .with(U64, "x_pitch group_pitch rank_pitch", "")
+        .with(U32, "rows groups ranks chunks", "")
         .with(Enum("Type"), "scale_type", "")
         .with(F32, "number", "")
 }

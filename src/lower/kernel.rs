@@ -54,7 +54,7 @@ impl Kernel {
                 kind: helper.kind(),
                 cuda: helper.emit(),
                 threads: helper.threads(),
-                shared_bytes: helper.shared_bytes(),
+                shared_bytes: 0,
                 waits_for_previous: helper.waits_for_previous(),
                 plan: None,
                 parameters: vec![helper.parameter()],

@@ -72,7 +72,6 @@ impl Target<'_> {
     pub fn lower(&self, program: &mut Program, misalignments: &[u8]) -> Result<Vec<LoweredOp>> {
         let buffers = Buffers(misalignments);
         program.narrow_projections(Projector::MAX_RANKS, |copy| routing::can_copy(copy, buffers));
-        program.fuse_factor_gradients(|projection| projection::can_sum_gradient(projection, self.sms));
         program.fuse_gathers(|call, source| self.gathers(call, &buffers.tensor(source)));
         program.fuse_projected_copies();
         program.fuse_routed_copy(|copy| routing::can_copy(copy, buffers));

@@ -51,8 +51,6 @@ pub struct Projection {
     pub offs: Tensor<BufferId>,
     pub scale: Argument<BufferId>,
     pub to: BufferId,
-    /// If this also sums `x.T @ other` for each group: that other operand, and the result.
-    pub gradient: Option<(Tensor<BufferId>, BufferId)>,
 }
 
 /// A stable sort of the tokens' choices by expert. Each choice becomes a row, and those whose id is no expert's come
@@ -114,14 +112,10 @@ impl Op {
                 ids(call.tensors()).into_iter().chain(scatter.map(|scatter| scatter.index)).collect()
             }
             Self::Project(projection) => {
-                let Projection { x, gather, factor, offs, scale, gradient, .. } = &**projection;
+                let Projection { x, gather, factor, offs, scale, .. } = &**projection;
                 let rows = gather.as_ref().map_or(vec![x], |(from, index)| vec![from, index]);
                 let scale = if let Argument::Tensor(scale) = scale { Some(scale) } else { None };
-                ids(rows
-                    .into_iter()
-                    .chain([factor, offs])
-                    .chain(scale)
-                    .chain(gradient.as_ref().map(|(other, _)| other)))
+                ids(rows.into_iter().chain([factor, offs]).chain(scale))
             }
             Self::Route(route) => {
                 ids([&route.ids, &route.weights].into_iter().chain(route.copy.as_ref().map(|copy| &copy.from)))
@@ -137,11 +131,9 @@ impl Op {
     pub fn writes(&self) -> Vec<BufferId> {
         match self {
             Self::Call { outputs, .. } => outputs.clone(),
-            Self::Project(projection) => [projection.to]
-                .into_iter()
-                .chain(projection.copies.then_some(projection.x.data))
-                .chain(projection.gradient.as_ref().map(|&(_, to)| to))
-                .collect(),
+            Self::Project(projection) => {
+                [projection.to].into_iter().chain(projection.copies.then_some(projection.x.data)).collect()
+            }
             Self::Route(Route { offs, prob, tokens, choices, rows, copy, .. }) => {
                 ids([offs, prob, tokens, choices, rows].into_iter().chain(copy.as_ref().map(|copy| &copy.to)))
             }

@@ -23,28 +23,6 @@ impl Program {
         }
     }
 
-    /// Leaves to each projection that `can_sum` accepts the gradient of its factor, which has the same rows.
-    pub(crate) fn fuse_factor_gradients(&mut self, can_sum: impl Fn(&Projection) -> bool) {
-        for at in (0..self.ops.len()).rev() {
-            let (earlier, [Op::Call { call, outputs, .. }, ..]) = self.ops.split_at_mut(at) else { continue };
-            let (Operands::Wgrad { dy, x }, &[to]) = (&call.operands, &outputs[..]) else { continue };
-            let is_plain = call.inputs.is_empty() && call.group_offsets.is_none() && call.options.precision.is_none();
-            let is_given = earlier.iter().all(|op| !op.writes().contains(&x.data));
-            let mut projections =
-                earlier.iter_mut().filter_map(|op| if let Op::Project(each) = op { Some(each) } else { None });
-            let suits =
-                |each: &Projection| each.x == *dy && each.factor.shape[1] == x.shape[1] && each.gradient.is_none();
-            if let Some(projection) = projections.find(|each| suits(each) && can_sum(each))
-                && is_plain
-                && is_given
-                && self.buffers[to.0].dtype == dy.dtype
-            {
-                projection.gradient = Some((x.clone(), to));
-                self.ops.remove(at);
-            }
-        }
-    }
-
     /// Leaves a copy of rows to the projection that follows it, which has the same rows in its registers.
     pub(crate) fn fuse_projected_copies(&mut self) {
         for at in (0..self.ops.len()).rev() {
@@ -65,5 +43,5 @@ fn projection(op: &Op, max_ranks: usize) -> Option<Projection> {
     let (&[to], [(_, scale)]): (&[BufferId], _) = (outputs, &call.inputs[..]) else { return None };
     let (x, factor, offs, scale) = (x.clone(), factor.clone(), call.offs.clone()?, scale.clone());
     let suits = matches!(x.dtype, DType::Bf16 | DType::F16) && (1..=max_ranks).contains(&factor.shape[1]);
-    suits.then_some(Projection { x, gather: None, copies: false, factor, offs, scale, to, gradient: None })
+    suits.then_some(Projection { x, gather: None, copies: false, factor, offs, scale, to })
 }

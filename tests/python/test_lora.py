@@ -212,12 +212,12 @@ def test_a_second_derivative_is_refused():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("rank", "projection"), [(8, ["project", "sum_slots"]), (40, ["rows"])])
+@pytest.mark.parametrize(("rank", "projection"), [(8, "project"), (40, "rows")])
 def test_a_factor_whose_ranks_are_not_contiguous_is_transposed(rank, projection):
     x, w, a, b, offs = operands("cuda", rank, n=328)
     with gt.record() as launches:
         got = gt.grouped_linear(x, gt.LoRA(w, a, b.mT.contiguous().mT), offs, WIDE)
-    assert [launch.kind for launch in launches] == [*projection, "repack", "rows"]
+    assert [launch.kind for launch in launches] == [projection, "repack", "rows"]
     assert_identical(got, by_group(x, w + b.float() @ a.float()))
 
 
@@ -241,19 +241,3 @@ def test_moe_has_the_bits_of_its_sorted_rows(device, rank):
     y = gt.moe(tokens, *adapted, ids, weights, gt.swiglu)
     assert_identical(*([each, *torch.autograd.grad(each, [tokens, *factors], dy)] for each in (y, rows)))
     assert_identical(gt.moe(tokens[:20], *adapted, ids[:20], weights[:20], gt.swiglu), rows[:20])
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("rank", [5, 16, 32])
-def test_a_gradient_that_the_projection_sums_has_the_bits_of_a_gemm(rank):
-    """With this many groups, the backward's projection also sums `b`'s gradient. Without the rows' there is none."""
-    torch.manual_seed(0)
-    sizes = torch.randint(0, 70, [200])
-    shapes = (int(sizes.sum()) + 3, 40), (200, 328, 40), (200, rank, 40), (200, 328, rank)
-    x, w, a, b = (torch.randn(shape, device="cuda").bfloat16() for shape in shapes)
-    y = gt.grouped_linear(x.requires_grad_(), gt.LoRA(w, a, b.requires_grad_()), gt.offsets(sizes, "cuda"))
-    dy = torch.randn_like(y)
-    with gt.record() as launches:
-        _, fused = torch.autograd.grad(y, [x, b], dy, retain_graph=True)
-    assert "wgrad" not in [launch.kind for launch in launches]
-    assert_identical(fused, torch.autograd.grad(y, b, dy)[0])
