@@ -24,6 +24,20 @@ DEVICE void multiply(float (&acc)[2][MAX_ROWS / 2], float factor) {
   for (u32 i = 0; i < MAX_ROWS; ++i) acc[i % 2][i / 2] *= factor;
 }
 
+// A scale for each of a tile's rows. Each lane loads one in 32, as the addresses of all its own rows would spill.
+struct ShuffledRowScales {
+  float loaded[ceil_div(MAX_ROWS, 32)] = {};
+
+  template <class Load> DEVICE void load(const Tile& tile, Load of_row) {
+#pragma unroll
+    for (u32 i = 0; i < ceil_div(MAX_ROWS, 32); ++i) loaded[i] = of_row(tile.row + min(32 * i + lane_id(), tile.rows - 1));
+  }
+  // Of the thread's element `i` of fragment number `index`. The whole warp calls this.
+  DEVICE float of(u32 index, u32 i) const {
+    return __shfl_sync(ALL_LANES, loaded[index / 2], index % 2 * FRAGMENT_ROWS + i / 4 * 8 + lane_id() % 4 * 2 + i % 2);
+  }
+};
+
 // NVFP4's tensor scales multiply the finished sum. If A is read transposed, its halves divide K, so its scale may change
 // halfway. The sum so far is then expressed in units of the second scale.
 DEVICE bool starts_second_half(const Scales& of_a, const Problem& p, u32 k_tile) {
@@ -48,13 +62,11 @@ DEVICE void apply_tensor_scales(float (&acc)[2][MAX_ROWS / 2], const Quantized (
   if constexpr (FormatB::HAS_TENSOR_SCALE && WGRAD) {
     multiply(acc, operands[1].scales.tensor_scale(tile.group, false));
   } else if constexpr (FormatB::HAS_TENSOR_SCALE) {
-    // Each lane loads one row's scale in 32, as the addresses of all its own rows would spill.
-    float loaded[ceil_div(MAX_ROWS, 32)];
-#pragma unroll
-    for (u32 top = 0; top < MAX_ROWS; top += 32) loaded[top / 32] = __ldg(operands[1].scales.of_line(0, tile.row + min(top + lane_id(), tile.rows - 1)));
+    ShuffledRowScales scales;
+    scales.load(tile, [&](u32 row) { return __ldg(operands[1].scales.of_line(0, row)); });
 #pragma unroll
     for (u32 row = 0; row < MAX_ROWS / 4; ++row) {
-      const float scale = __shfl_sync(ALL_LANES, loaded[row / 8], row % 8 / 2 * 8 + lane_id() % 4 * 2 + row % 2);
+      const float scale = scales.of(row / 4, row / 2 % 2 * 4 + row % 2);
 #pragma unroll
       for (u32 i = 0; i < 4; ++i) acc[i / 2][row / 2 * 4 + i % 2 * 2 + row % 2] *= scale;
     }

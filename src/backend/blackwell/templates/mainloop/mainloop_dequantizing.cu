@@ -10,8 +10,8 @@ constexpr u32 SCALE_BLOCK = 128;
 
 // The float32 scales of one segment, for the slices that the warp loads. Past the tile's edges they repeat the last.
 struct SegmentScales {
-  float cols[2][2] = {};                     // the thread's two of each slice
-  float rows[ceil_div(MAX_ROWS, 32)] = {};  // a row a lane
+  float cols[2][2] = {};  // the thread's two of each slice
+  ShuffledRowScales rows;
 
   DEVICE SegmentScales(const MainloopBase& of, u32 k_tile) {
     if (!of.work.k(of.p)) return;  // there are no scales, and the sum is zero
@@ -24,14 +24,11 @@ struct SegmentScales {
       const u32 at = loaded_slice(of.buffers.warp, i / 2) * SLICE + i % 2 * 8 + lane_id() / 4;
       cols[i / 2][i % 2] = scale(0, line_of(of.p, min(of.tile.col + at % WG_TILE_COLS, of.p.cols - 1), at / WG_TILE_COLS));
     }
-#pragma unroll
-    for (u32 i = 0; i < ceil_div(MAX_ROWS, 32); ++i) rows[i] = scale(1, of.tile.row + min(32 * i + lane_id(), of.tile.rows - 1));
+    rows.load(of.tile, [&](u32 row) { return scale(1, row); });
   }
 
   // Of element `i` of one slice of fragment number `index`.
-  DEVICE float of(u32 index, u32 which, u32 i) const {
-    return cols[which][i / 2 % 2] * __shfl_sync(ALL_LANES, rows[index / 2], index % 2 * FRAGMENT_ROWS + i / 4 * 8 + lane_id() % 4 * 2 + i % 2);
-  }
+  DEVICE float of(u32 index, u32 which, u32 i) const { return cols[which][i / 2 % 2] * rows.of(index, i); }
 
   static DEVICE u32 k_tiles(const MainloopBase&) { return SCALE_BLOCK / BLOCK_K; }
 };
