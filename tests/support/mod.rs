@@ -11,6 +11,9 @@ use grouptile::{Across, Along, Call, DType, Epilogue, Tensor};
 
 pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
+/// The kernel cache that only tests use.
+pub const CACHE: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/cache");
+
 /// Compares `text` with the file of this name in `snapshots/`.
 pub fn snapshot(folder: &str, name: &str, text: &str) {
     let path = format!("{ROOT}/snapshots/{folder}");
@@ -44,10 +47,7 @@ pub fn outline(epilogue: &Epilogue, groups: usize, rows: usize, n: usize) -> Cal
 /// The program, with no standing request for determinism and with a cache that only tests use.
 pub fn grouptile(arguments: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_grouptile"));
-    command
-        .args(arguments)
-        .current_dir(ROOT)
-        .env("GROUPTILE_CACHE_DIR", concat!(env!("CARGO_TARGET_TMPDIR"), "/cache"));
+    command.args(arguments).current_dir(ROOT).env("GROUPTILE_CACHE_DIR", CACHE);
     command.env_remove("GROUPTILE_DETERMINISTIC").env_remove("NVTE_ALLOW_NONDETERMINISTIC_ALGO");
     command
 }
