@@ -101,13 +101,13 @@ fn disassembled(cubin: &[u8]) -> String {
 }
 
 /// The kernel's atomic and reducing instructions on floats, such as `REDG.E.ADD.F32.FTZ.RN`.
-fn float_atomics(name: &str, cuda: &str) -> Vec<String> {
+fn float_atomics(sass: &str) -> Vec<&str> {
     // `REDUX` works inside a warp. A compare-and-swap loop could add floats too.
     let is_atomic = |word: &&str| {
         ["ATOM", "RED", "UBLKRED", "UTMARED"].iter().any(|start| word.starts_with(start)) && !word.starts_with("REDUX")
     };
     let is_float = |word: &&str| ["F16", "F32", "F64", "CAS", "UTMARED"].iter().any(|mark| word.contains(mark));
-    sass(name, cuda).split_whitespace().filter(is_atomic).filter(is_float).map(str::to_owned).collect()
+    sass.split_whitespace().filter(is_atomic).filter(is_float).collect()
 }
 
 fn kernels(arch: &str) -> Vec<(String, String)> {
@@ -299,17 +299,11 @@ fn the_quantising_kernels_compile_without_fp8_instructions() {
 }
 
 #[test]
-fn only_the_atomic_kernel_has_float_atomics() {
-    for (name, cuda) in snapshots() {
-        let found = float_atomics(&name, &cuda);
-        assert_eq!(!found.is_empty(), name.ends_with("atomic"), "{name}: {found:?}");
-    }
-}
-
-#[test]
-fn no_kernel_reads_a_timer() {
+fn only_the_atomic_kernel_has_float_atomics_and_none_reads_a_timer() {
     for (name, cuda) in snapshots() {
         let sass = sass(&name, &cuda);
+        let found = float_atomics(&sass);
+        assert_eq!(!found.is_empty(), name.ends_with("atomic"), "{name}: {found:?}");
         assert!(!sass.contains("SR_GLOBALTIMER") && !sass.contains("SR_CLOCK"), "{name}");
     }
 }

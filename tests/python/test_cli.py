@@ -12,6 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import grouptile as gt
+from grouptile import _native
 
 SIZES, ROWS, K, N = [5, 0, 130], 140, 40, 48
 OUTPUT_FORMATS = ["fp8_tensor", "fp8_row", "fp8_1x128", "mxfp8", "mxfp4", "nvfp4"]
@@ -50,11 +51,24 @@ def swiglu(x, w, offs, bias, prob):
 
 
 @pytest.fixture
-def run(tmp_path):
+def in_process(capfd):
+    """The same command without a new process, which takes seconds to import PyTorch."""
+
+    def run(*arguments, status=0):
+        returned = _native.main(["grouptile", *map(str, arguments)], [])
+        done = subprocess.CompletedProcess(arguments, returned, *capfd.readouterr())
+        assert returned == status, done.stdout + done.stderr
+        return done
+
+    return run
+
+
+@pytest.fixture
+def run(tmp_path, in_process):
     def run(tensors, *options, status=0):
         save_file(tensors, tmp_path / "in.safetensors", metadata={"format": "pt"})
         files = ["--inputs", tmp_path / "in.safetensors", "--outputs", tmp_path / "out.safetensors"]
-        done = grouptile("run", EXAMPLES / "swiglu.gt", *files, *options, status=status)
+        done = in_process("run", EXAMPLES / "swiglu.gt", *files, *options, status=status)
         assert (tmp_path / "out.safetensors").exists() == (status == 0)
         return done, load_file(tmp_path / "out.safetensors") if status == 0 else None
 
@@ -129,12 +143,12 @@ def test_mxfp4_weights_are_read_as_checkpoints_have_them(layout, device, run):
 
 
 @pytest.mark.parametrize("format", OUTPUT_FORMATS)
-def test_pytorch_reads_a_quantised_output(format, device, tmp_path):
+def test_pytorch_reads_a_quantised_output(format, device, tmp_path, in_process):
     tensors = {name: problem(torch.bfloat16)[name] for name in ("x", "w", "offs")}
     save_file(tensors, tmp_path / "in")
     body = f"out h[row, col]: {format} = acc; out wide[row, col]: f32 = acc"
     (tmp_path / "f.gt").write_text(f"epilogue f(acc[row, col]) {{ {body} }}")
-    grouptile("run", tmp_path / "f.gt", "--inputs", tmp_path / "in", "--outputs", tmp_path / "out", "--device", device)
+    in_process("run", tmp_path / "f.gt", "--inputs", tmp_path / "in", "--outputs", tmp_path / "out", "--device", device)
     with safe_open(tmp_path / "out", "pt") as file:
         assert file.metadata() == {"h.format": format}
     outputs = load_file(tmp_path / "out")
