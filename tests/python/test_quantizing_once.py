@@ -55,6 +55,18 @@ def test_dact_writes_the_codes_that_dx_would_make(formula, cols, device):
     assert_identical(mlp.run(["x"])["x.grad"], expected["x.grad"])
 
 
+@pytest.mark.parametrize("exponent", [-125, -70, 70, 100])
+def test_so_it_does_at_any_magnitude(exponent, device):
+    mlp = Mlp(SWIGLU, device, [150, 0, 33, 1], k=144, cols=384, grid=False, extras=["prob"], precision="fp8_block")
+    (x, w1, w2, prob), dy = mlp.tensors.values(), mlp.seeds["y"]
+    dy[1::2] *= 2.0**exponent
+    dy[4], dy[6, 0] = 0, torch.inf
+    kernels = gt.Step(mlp.offs, SWIGLU.epilogue, prob=prob, precision="fp8_block")
+    expected = kernels.dx(kernels.dact(dy, w2, kernels.fc1(x, w1)[1], ["dc"])["dc"], w1)
+    assert expected[7:].isfinite().all() and expected[6].isnan().all()
+    torch.testing.assert_close(mlp.run(["x"])["x.grad"], expected, rtol=0, atol=0, equal_nan=True)
+
+
 LAYERS = {
     "pair": lambda w1, w2: (gt.Pair(*w1.chunk(2, 1)), w2, {}),
     "lora": lambda *weights: (*(gt.LoRA(w, w[:, :16] / 8, w[..., :16] / 8) for w in weights), {}),

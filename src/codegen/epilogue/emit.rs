@@ -56,7 +56,7 @@ pub fn holes(plan: &Plan) -> serde_json::Value {
     });
     let quantized_stores = plan.epilogue.quantized.stores.iter().map(|store| {
         let (name, format) = (&outputs[store.index], store.format.word());
-        json!({ "name": name, "format": format, "halves": store.halves, "offset": store.offset })
+        json!({ "name": name, "format": format, "halves": store.halves, "offset": store.offset, "keeps_bf16": store.keeps_bf16 })
     });
     let read = formula
         .inputs
@@ -173,8 +173,11 @@ impl Writer<'_> {
         let (mut statements, mut partials) = (Vec::new(), Vec::new());
         for ((index, output), stem) in formula.outputs.iter().enumerate().zip(&self.outputs) {
             let reduced = self.plan.epilogue.reductions.iter().find(|reduced| reduced.output == index);
+            let store_rounds =
+                self.plan.epilogue.quantized.stores.iter().any(|store| store.index == index && store.keeps_bf16);
             for (half, &value) in output.values.iter().enumerate() {
                 let Some(reduced) = reduced else {
+                    let value = if store_rounds { graph.operands(value)[0] } else { value };
                     statements.push((format!("{stem}_out[{half}][i] = "), value, ";"));
                     continue;
                 };

@@ -19,9 +19,11 @@ use crate::ir::{Across, Along, Formula, Reduction};
 /// The height of a light epilogue's tile. Taller tiles are no faster.
 const TALLEST: u32 = 192;
 
-/// With the rows on M: those that one MMA takes, and a warp's share of the room for epilogue stages.
+/// With the rows on M: those that one MMA takes.
 const ROW_BLOCK: u32 = 64;
-const WARP_STAGE_BYTES: u32 = 8 * KIB;
+
+/// A warp's share of the room for epilogue stages, with one row block and with two. Four or three mainloop stages still fit.
+const WARP_STAGE_BYTES: [u32; 2] = [12 * KIB, 8 * KIB];
 
 /// The most instructions for one fragment, and the most registers, that a light epilogue takes.
 const LIGHT_COST: u32 = 192;
@@ -159,7 +161,7 @@ impl EpiloguePlan {
         let tile_bytes = self.tile_bytes();
         if self.has_rows_on_m {
             let in_tile = self.max_rows() / ROW_BLOCK * self.tiles_per_fragment();
-            let fitting = (WARP_STAGE_BYTES / tile_bytes).clamp(1, in_tile);
+            let fitting = (WARP_STAGE_BYTES[usize::from(self.allows_two_row_blocks())] / tile_bytes).clamp(1, in_tile);
             return EpilogueStages { count: count.unwrap_or(fitting).min(fitting), tiles_per_stage: 4, tile_bytes };
         }
         let tiles_per_stage =
@@ -211,7 +213,7 @@ impl EpiloguePlan {
     fn allows_two_row_blocks(&self) -> bool {
         let halves = self.quantized.stores.iter().map(|store| store.halves).sum::<u32>();
         let loads_ahead =
-            self.input_bytes() == 0 || 2 * self.tiles_per_fragment() * self.tile_bytes() <= WARP_STAGE_BYTES;
+            self.input_bytes() == 0 || 2 * self.tiles_per_fragment() * self.tile_bytes() <= WARP_STAGE_BYTES[1];
         halves <= self.product_halves() && loads_ahead && self.registers() <= 96 && self.fragment_cost() <= 512
     }
 

@@ -3,7 +3,7 @@
 use crate::Pairs;
 use crate::call::Checked;
 use crate::codegen::{FRAGMENT_ROWS, Form, KernelKey, WG_COLS};
-use crate::ir::Formula;
+use crate::ir::{Formula, Op};
 use crate::quant::Format;
 
 /// The most columns of such an output. The kernel counts the bytes of a tile's rows in 32 bits.
@@ -18,6 +18,8 @@ pub struct QuantizedStore {
     pub halves: u32,
     /// Where it starts in the quantisation buffer.
     pub offset: u32,
+    /// Whether its values end in a rounding to bf16, which the store then does, two to a register.
+    pub keeps_bf16: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -35,9 +37,9 @@ fn cooperating_wgs(format: Format, product_halves: usize) -> u32 {
     (format.run().unwrap_or(1) * product_halves).div_ceil(WG_COLS as usize) as u32
 }
 
-/// Eight rows of 64 codes, and the `Exchange` of `rows_on_m/quantized_store.cu`.
+/// The `Exchange` of `rows_on_m/quantized_store.cu`.
 fn warp_bytes(spans_cluster: bool) -> u32 {
-    8 * 64 + if spans_cluster { 4 * (8 + 4 * FRAGMENT_ROWS) + 16 } else { 0 }
+    if spans_cluster { 4 * (8 + 4 * FRAGMENT_ROWS) + 16 } else { 0 }
 }
 
 /// The format of an output, if each of its scales can be found from one tile. Otherwise the kernel writes float32, and
@@ -61,7 +63,7 @@ pub fn fused_format<D>(checked: &Checked<D>, output: usize, key: &KernelKey) -> 
 
 impl QuantizedStores {
     pub fn of(formula: &Formula, key: &KernelKey) -> Self {
-        let product_halves = formula.inputs[0].axes.halves();
+        let (graph, product_halves) = (&formula.graph, formula.inputs[0].axes.halves());
         let wanted = key.outputs.iter().flatten().zip(&formula.outputs).enumerate();
         let found: Vec<_> =
             wanted.filter_map(|(index, (written, output))| Some((index, written.format()?, output.axes))).collect();
@@ -76,7 +78,9 @@ impl QuantizedStores {
                 // One fragment as floats, with four more in each row against bank conflicts.
                 false => 4 * FRAGMENT_ROWS * (halves * wgs * WG_COLS / product_halves as u32 + 4),
             };
-            QuantizedStore { index, format, halves, offset }
+            let is_rounded = |&value| graph.axes(value).is_element() && graph.applied::<1>(Op::AsBf16, value).is_some();
+            let keeps_bf16 = has_rows_on_m && formula.outputs[index].values.iter().all(is_rounded);
+            QuantizedStore { index, format, halves, offset, keeps_bf16 }
         });
         Self { stores: stores.collect(), cooperating_wgs: wgs, buffer_bytes: bytes, spans_cluster }
     }

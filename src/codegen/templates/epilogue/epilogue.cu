@@ -8,7 +8,7 @@ struct Arguments {
 using {{name}}_aux = AuxTensor<{{dtype}}, {{halves}}, {{offset}}>;
 {{/each}}
 {{#each quantized_stores}}
-using {{name}}_quantizer = QuantizedStore<{{format}}, {{halves}}, {{offset}}>;
+using {{name}}_quantizer = QuantizedStore<{{format}}, {{halves}}, {{offset}}{{#if (eq keeps_bf16 true)}}, KeptBf16{{/if}}>;
 {{/each}}
 
 // Values that do not vary along both rows and columns. One warp computes them once a tile, during the mainloop.

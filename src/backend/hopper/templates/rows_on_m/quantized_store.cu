@@ -23,23 +23,61 @@ struct FastDivisor {
     const float estimate = rcp_approx(scale);
     high = __fmaf_rd(fmaf(-scale, estimate, 1.0f), estimate, estimate), low = fmaf(-scale, high, 1.0f) * high;
   }
-  DEVICE u32 codes(float first, float second) const { return encode_pair<Element::E4m3>(fmaf(first, high, first * low), fmaf(second, high, second * low)); }
+  DEVICE u32 codes(float2 pair) const { return encode_pair<Element::E4m3>(fmaf(pair.x, high, pair.x * low), fmaf(pair.y, high, pair.y * low)); }
 };
 
-template <class F, u32 HALVES, u32 OFFSET>
+// A thread's pairs of one row, which it keeps until their scale is known. `make_suitable` leaves values and a scale that
+// have the same quotients, and suit `FastDivisor`.
+constexpr u32 KEPT_PAIRS = 8 * EPI_TILES;
+
+struct KeptFloats {
+  float2 pairs[KEPT_PAIRS];
+  float largest = 0.0f;
+
+  DEVICE void put(u32 at, float first, float second, bool counts) {
+    pairs[at] = {first, second};
+    if (counts) largest = maximum(maximum(largest, fabsf(first)), fabsf(second));
+  }
+  DEVICE float2 get(u32 at) const { return pairs[at]; }
+  DEVICE float amax() const { return largest; }
+  DEVICE void make_suitable(float& scale) {
+    const Divisor divisor(scale);
+    scale = 1.0f;
+#pragma unroll
+    for (float2& pair : pairs) pair = {divisor.quotient(pair.x), divisor.quotient(pair.y)};
+  }
+};
+
+// The same for values that are first rounded to bf16. Of their scales, only the huge ones do not suit.
+struct KeptBf16 {
+  u32 pairs[KEPT_PAIRS], largest = 0;
+
+  DEVICE void put(u32 at, float first, float second, bool counts) {
+    pairs[at] = pack<bf16>(first, second);
+    if (counts) asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(largest) : "r"(pairs[at]));
+  }
+  DEVICE float2 get(u32 at) const { return {unpack<bf16>(pairs[at], 0), unpack<bf16>(pairs[at], 1)}; }
+  DEVICE float amax() const { return maximum(fabsf(unpack<bf16>(largest, 0)), fabsf(unpack<bf16>(largest, 1))); }
+  DEVICE void make_suitable(float& scale) {
+    const float factor = FastDivisor::suits(scale) ? 1.0f : 0x1p-64f;
+    scale *= factor;
+#pragma unroll
+    for (u32& pair : pairs) pair = pack<bf16>(factor * unpack<bf16>(pair, 0), factor * unpack<bf16>(pair, 1));
+  }
+};
+
+template <class F, u32 HALVES, u32 OFFSET, class Kept = KeptFloats>
 struct QuantizedStore : QuantizedOutput<F, HALVES> {
   using Values = float[HALVES][8];
-  static constexpr u32 CODE_BYTES = 8 * EPI_TILE_COLS;  // a warp's buffer begins with room for eight rows of codes
-  static_assert(F::BLOCK == 128 && F::PER_BYTE == 1 && CODE_BYTES + SPANS_CLUSTER * sizeof(Exchange) == {{quant_warp_bytes}});
+  static_assert(F::BLOCK == 128 && F::PER_BYTE == 1 && SPANS_CLUSTER * sizeof(Exchange) == {{quant_warp_bytes}});
 
-  float kept[HALVES][2][EPI_TILES][16];  // of each of the thread's two rows
-  float amax[HALVES][2] = {};
+  Kept kept[HALVES][2];  // of each of the thread's two rows
+  float amax[HALVES][2];
   u32 own_warp = uniform(threadIdx.x / 32), number;  // of the block, and of this fragment's exchange
 
-  static DEVICE char* buffer(u32 warp) {
-    return all_shared + SHARED_BYTES + warp / 4 * QUANT_BUFFER_BYTES + OFFSET + warp % 4 * {{quant_warp_bytes}};
+  static DEVICE Exchange& exchange(u32 warp) {
+    return reinterpret_cast<Exchange*>(all_shared + SHARED_BYTES + warp / 4 * QUANT_BUFFER_BYTES + OFFSET)[warp % 4];
   }
-  static DEVICE Exchange& exchange(u32 warp) { return *reinterpret_cast<Exchange*>(buffer(warp) + CODE_BYTES); }
 
   static DEVICE void init(u32 thread) {
     if (SPANS_CLUSTER && thread < 8 * Exchange::SLOTS) mbarrier_init(exchange(thread % 8).arrived[thread / 8], 1), exchange(thread % 8).sent = 0;
@@ -47,19 +85,19 @@ struct QuantizedStore : QuantizedOutput<F, HALVES> {
 
   DEVICE void write(const ThreadCoord& coord, const Values& values) {
 #pragma unroll
-    for (int i = 0; i < 8 * HALVES; ++i) {
-      const float value = values[i / 8][i % 8];
-      kept[i / 8][i / 2 % 2][coord.epi_tile][4 * coord.patch + i / 4 % 2 * 2 + i % 2] = value;
-      if (coord.has_octet(i / 4 % 2)) amax[i / 8][i / 2 % 2] = maximum(amax[i / 8][i / 2 % 2], fabsf(value));
+    for (u32 i = 0; i < 4 * HALVES; ++i) {
+      const float* pair = values[i / 4] + i % 4 * 2;
+      kept[i / 4][i % 2].put(8 * coord.epi_tile + 2 * coord.patch + i / 2 % 2, pair[0], pair[1], coord.has_octet(i / 2 % 2));
     }
   }
 
   DEVICE void end_fragment(const ThreadCoord& coord) {
     if (!coord.ends_fragment()) return;
 #pragma unroll
-    for (u32 i = 0; i < 4 * HALVES; ++i) {
-      float& own = amax[i / 2 % HALVES][i % 2];
-      own = maximum(own, __shfl_xor_sync(ALL_LANES, own, 1 + i / (2 * HALVES)));
+    for (u32 i = 0; i < 2 * HALVES; ++i) {
+      float& own = amax[i / 2][i % 2] = kept[i / 2][i % 2].amax();
+      own = maximum(own, __shfl_xor_sync(ALL_LANES, own, 1));
+      own = maximum(own, __shfl_xor_sync(ALL_LANES, own, 2));
     }
     if constexpr (SPANS_CLUSTER) {
       number = uniform(exchange(own_warp).sent);
@@ -88,7 +126,9 @@ struct QuantizedStore : QuantizedOutput<F, HALVES> {
       store_scale<F>(to.scales, index, __float_as_uint(canonical(scale)), below < coord.tile.rows && col < coord.p.cols && col % F::BLOCK == 0);
       all_suit &= FastDivisor::suits(scale);
     }
-    if (!__all_sync(ALL_LANES, all_suit)) divide_slowly(scales);
+    if (!__all_sync(ALL_LANES, all_suit))
+#pragma unroll
+      for (u32 i = 0; i < 2 * HALVES; ++i) kept[i / 2][i % 2].make_suitable(scales[i / 2][i % 2]);
     char* codes = ptr_add(to.packed + mul_wide(coord.tile.row, to.pitch), own_row * u32(to.pitch) + col);
 #pragma unroll
     for (u32 i = 0; i < 2 * HALVES; ++i) {
@@ -96,10 +136,10 @@ struct QuantizedStore : QuantizedOutput<F, HALVES> {
       char* line = ptr_add(codes, i % 2 * 8 * u32(to.pitch) + i / 2 * coord.p.cols);
 #pragma unroll
       for (u32 epi_tile = 0; epi_tile < EPI_TILES; ++epi_tile) {
-        const float* v = kept[i / 2][i % 2][epi_tile];
+        auto of_octet = [&](u32 octet) { return divisor.codes(kept[i / 2][i % 2].get(8 * epi_tile + octet)); };
         u32 words[4];
 #pragma unroll
-        for (u32 at = 0; at < 4; ++at) words[at] = divisor.codes(v[2 * at], v[2 * at + 1]) | divisor.codes(v[2 * at + 8], v[2 * at + 9]) << 16;
+        for (u32 at = 0; at < 4; ++at) words[at] = of_octet(at) | of_octet(at + 4) << 16;
         gather_octets(words);
 #pragma unroll
         for (u32 octet = 0; octet < 2; ++octet) {
@@ -112,26 +152,18 @@ struct QuantizedStore : QuantizedOutput<F, HALVES> {
   }
 
  private:
-  // Leaves quotients and scales of 1.
-  DEVICE void divide_slowly(float (&scales)[HALVES][2]) {
-#pragma unroll
-    for (u32 i = 0; i < 2 * HALVES; ++i) {
-      const Divisor divisor(scales[i / 2][i % 2]);
-      scales[i / 2][i % 2] = 1.0f;
-#pragma unroll
-      for (u32 at = 0; at < 16 * EPI_TILES; ++at) kept[i / 2][i % 2][at / 16][at % 16] = divisor.quotient(kept[i / 2][i % 2][at / 16][at % 16]);
-    }
-  }
-
   // A lane comes with two codes from each of a row's eight octets of columns, where its word q has those of octets q and
   // q + 4. The quad's lane q leaves with those two octets whole.
-  DEVICE void gather_octets(u32 (&words)[4]) const {
-    auto address = [&](u32 word, u32 row) { return smem_address(buffer(own_warp)) + 128 * word + (row + 2 * word) % 8 * 16; };
-    u32 of_lanes[4];
-    __syncwarp();
-    stmatrix<false>(address(lane_id() / 8, lane_id() % 8), words);
-    __syncwarp();
-    ld_shared_v4(address(lane_id() % 4, lane_id() / 4), reinterpret_cast<float*>(of_lanes));
+  static DEVICE void gather_octets(u32 (&words)[4]) {
+#pragma unroll
+    for (u32 i = 0; i < 4; ++i) {  // a transpose of 4 x 4 words
+      const u32 bit = 1 + i / 2, low = bit == 1 ? i % 2 * 2 : i % 2;
+      u32 &first = words[low], &second = words[low + bit];
+      const bool is_upper = lane_id() & bit;
+      const u32 received = __shfl_xor_sync(ALL_LANES, is_upper ? first : second, bit);
+      first = is_upper ? received : first, second = is_upper ? second : received;
+    }
+    const u32 of_lanes[4] = {words[0], words[1], words[2], words[3]};
 #pragma unroll
     for (u32 i = 0; i < 4; ++i) words[i] = __byte_perm(of_lanes[i % 2 * 2], of_lanes[i % 2 * 2 + 1], i / 2 ? 0x7632 : 0x5410);
   }
