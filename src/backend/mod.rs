@@ -69,7 +69,7 @@ impl Plan {
 mod tests {
     use super::*;
     use crate::DType;
-    use crate::codegen::helpers::{Helper, Projector};
+    use crate::codegen::helpers::{Helper, NarrowKernel};
     use crate::jit::Cache;
     use crate::quant::Format;
     use crate::tune::tests::{linear, scheduled};
@@ -85,12 +85,15 @@ mod tests {
             }
             (Plan::new(&call).unwrap().emit(), call.options.arch, "grouptile_swiglu".to_owned())
         });
-        let helpers =
-            [Helper::Compare, Helper::Dequantize(Format::Nvfp4), Helper::Project(Projector::new(DType::F16, 20))]
-                .map(|helper| (helper.emit(), Arch::Sm90, helper.entry()));
+        let narrow = [(true, true), (true, false), (false, true), (false, false)].map(|(projects, sums_gradient)| {
+            Helper::Narrow(NarrowKernel { dtype: DType::F16, projects, sums_gradient })
+        });
+        let helpers = [Helper::Compare, Helper::Dequantize(Format::Nvfp4)].into_iter().chain(narrow);
+        let helpers = helpers.map(|helper| (helper.emit(), Arch::Sm90, helper.entry()));
         let dir = tempfile::tempdir().unwrap();
         for (cuda, arch, entry) in traced.chain(helpers) {
-            assert_eq!(Cache::at(dir.path()).compile(&cuda, arch).unwrap().name(), entry);
+            let compiled = Cache::at(dir.path()).compile(&cuda, arch).unwrap();
+            assert_eq!((compiled.name(), compiled.resources.spill_bytes), (&*entry, 0));
         }
     }
 

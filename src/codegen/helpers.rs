@@ -17,7 +17,7 @@ pub const MAX_REDUCTIONS: usize = 8;
 /// The side of the square of elements that one block quantises.
 pub const QUANTIZE_SIDE: usize = 128;
 
-/// Threads in a block of any of them but those that route and project.
+/// Threads in a block of any of them but those that route and make narrow products.
 pub const THREADS: u32 = 256;
 
 /// The grid of a kernel that repacks or dequantises so many `runs` of neighbouring elements.
@@ -41,23 +41,35 @@ pub enum Helper {
     Route(DType),
     /// Gathers rows, or sums each token's.
     Combine,
-    /// An adapter's projection.
-    Project(Projector),
+    Narrow(NarrowKernel),
 }
 
+/// Makes an adapter's narrow products. One that makes neither adds up the others' slots.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Projector {
-    dtype: DType,
-    /// Of ranks.
-    octets: usize,
+pub struct NarrowKernel {
+    pub dtype: DType,
+    pub projects: bool,
+    pub sums_gradient: bool,
 }
 
-impl Projector {
-    /// Above this, a GEMM is faster.
-    pub const MAX_RANKS: usize = 32;
+impl NarrowKernel {
+    /// It pads the ranks to this. With twice as many, a GEMM is as fast.
+    pub const RANKS: usize = 16;
 
-    pub fn new(dtype: DType, ranks: usize) -> Self {
-        Self { dtype, octets: ranks.div_ceil(16) * 2 }
+    /// The columns that one block takes.
+    pub const SLAB: usize = 256;
+    pub const THREADS: usize = 128;
+    const STAGES: usize = 3;
+
+    fn sums_slots(self) -> bool {
+        !self.projects && !self.sums_gradient
+    }
+
+    fn holes(self) -> Value {
+        json!({
+            "dtype": self.dtype.word(), "projects": self.projects, "sums_gradient": self.sums_gradient,
+            "ranks": Self::RANKS, "slab": Self::SLAB, "stages": Self::STAGES,
+        })
     }
 }
 
@@ -93,6 +105,7 @@ impl Helper {
             Self::Quantize(Quantizer { measures: true, .. }) => "amax",
             Self::Quantize(_) => "quantize",
             Self::Transpose(_) => "repack",
+            Self::Narrow(kernel) if kernel.sums_slots() => "sum_slots",
             _ => self.template(),
         }
     }
@@ -113,7 +126,7 @@ impl Helper {
             Self::Dequantize(_) => "dequantize",
             Self::Route(_) => "route",
             Self::Combine => "combine",
-            Self::Project(_) => "project",
+            Self::Narrow(_) => "narrow",
         }
     }
 
@@ -128,21 +141,21 @@ impl Helper {
             Self::Dequantize(_) => parameters::dequantize(),
             Self::Route(_) => parameters::route(),
             Self::Combine => parameters::combine(),
-            Self::Project(_) => parameters::project(),
+            Self::Narrow(_) => parameters::narrow(),
         }
     }
 
     pub fn threads(self) -> u32 {
         match self {
             Self::Route(_) => 1024,
-            Self::Project(_) => 128,
+            Self::Narrow(_) => NarrowKernel::THREADS as u32,
             _ => THREADS,
         }
     }
 
-    /// Whether it calls `griddep_wait` before it touches memory.
+    /// Whether it waits by itself for the kernel before it, where it needs to.
     pub fn waits_for_previous(self) -> bool {
-        matches!(self, Self::SumSlots | Self::Quantize(_) | Self::Route(_) | Self::Combine | Self::Project(_))
+        matches!(self, Self::SumSlots | Self::Quantize(_) | Self::Route(_) | Self::Combine | Self::Narrow(_))
     }
 
     /// Its CUDA C.
@@ -162,9 +175,7 @@ impl Helper {
             Self::Repack | Self::SumSlots | Self::Compare | Self::Combine => (&*SHARED, Vec::new()),
             Self::Transpose(bytes) => (&*SHARED, vec![json!({ "element_bytes": bytes })]),
             Self::Route(id) => (&*SHARED, vec![json!({ "id": id.word() })]),
-            Self::Project(Projector { dtype, octets }) => {
-                (&*SHARED, vec![json!({ "dtype": dtype.word(), "octets": octets })])
-            }
+            Self::Narrow(kernel) => (&*SHARED, vec![kernel.holes()]),
             Self::Dequantize(format) => (&*SHARED, of_format(format).into()),
             Self::Quantize(quantizer) => (
                 quantizer.backend.templates(),

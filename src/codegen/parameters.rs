@@ -272,18 +272,30 @@ pub fn combine() -> Struct {
         .with(U32, "rows terms width", "")
         .with(Enum("Type"), "from_type to_type", "")
         .with(Enum("Mode"), "mode", "")
+        .with(U32, "overlaps", "see `griddep_wait_unless`")
 }
 
-pub fn project() -> Struct {
-    Struct::new("Projection")
-        .with(Pointer("const uint4"), "x factor", "in *chunks* of 8 along k, whose last is padded with zeros")
+pub fn narrow() -> Struct {
+    Struct::new("Narrow")
+        .with(
+            Pointer("const uint4"),
+            "x other factor",
+            "[rows, length], [rows, ranks] and [groups, ranks, length], in *chunks* of 8 padded with zeros",
+        )
         .with(Pointer("const i32"), "index", "null, or each row's place in `x`")
         .with(Pointer("uint4"), "copy", "null, or where the gathered rows go")
         .with(Pointer("const i32"), "ends", "")
-        .with(Pointer("u16"), "to", "[rows, ranks]")
+        .with(Pointer("u16"), "to gradient", "[rows, ranks] and [groups, ranks, length]")
+        .with(Pointer("float2"), "slots", "[slabs, octets, rows, 8]")
+        .with(Pointer("float4"), "gradient_slots", "")
         .with(Pointer("const void"), "scale", "null if it is `number`")
-        .with(U64, "x_pitch group_pitch rank_pitch", "")
-        .with(U32, "rows groups ranks chunks", "")
+        .with(U64, "x_pitch other_pitch", "")
+        .with(U64.array(2), "factor_pitches", "of its matrices and of their lines")
+        .with(U64.array(3), "gradient_strides", "")
+        .with(U32, "rows groups ranks length chunks slabs", "")
+        .with(U32, "span", "the most rows of a part")
+        .with(U32, "overlaps", "see `griddep_wait_unless`")
+        .with(U32, "has_ranks_inner", "whether the factor's chunks run along its ranks")
         .with(Enum("Type"), "scale_type", "")
         .with(F32, "number", "")
 }

@@ -22,7 +22,7 @@ impl Templates {
             "epilogue/": fragment math random factors aux_tensor reduce quantized_output epilogue epilogue_stages;
             "epilogue/rows_on_n/": epilogue_loop low_rank quantized_store reductions;
             "quantized/": formats encode operands promote expand dequantizers;
-            "helpers/": convert repack transpose sum_slots compare quantize quantize_gathered dequantize route combine project;
+            "helpers/": convert repack transpose sum_slots compare quantize quantize_gathered dequantize route combine narrow;
         };
         let mut registry = Handlebars::new();
         registry.set_strict_mode(true);

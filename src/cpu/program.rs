@@ -52,7 +52,7 @@ impl<'a> Memory<'a> {
                 let outputs = super::run_stage(&call.try_map(|_, tensor| Ok(self.view(tensor)))?)?;
                 outputs.into_iter().map(|(_, output)| output).collect()
             }
-            Op::Project(_) => unreachable!("only lowering for a GPU makes one"),
+            Op::Narrow(_) => unreachable!("only lowering for a GPU makes one"),
             Op::Route(route) => self.route(route)?,
             Op::Combine(combine) => vec![self.combine(combine)?],
             Op::Quantize { x, recipe, tensor_scale, transposed, .. } => {

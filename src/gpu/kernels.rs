@@ -14,7 +14,7 @@ use crate::{Error, Reduce, Result, backend};
 pub struct Launched {
     /// Its name, as a profiler shows it.
     pub name: String,
-    /// `rows`, `wgrad`, `apply`, `route`, `combine`, `project`, `sum_slots`, `repack`, `amax`, `quantize` or `dequantize`.
+    /// `rows`, `wgrad`, `apply`, `route`, `combine`, `narrow`, `sum_slots`, `repack`, `amax`, `quantize` or `dequantize`.
     pub kind: &'static str,
     /// Its key in the cache.
     pub key: Key,

@@ -5,9 +5,9 @@ mod call;
 mod convert;
 mod kernel;
 mod legalize;
+mod narrow;
 mod operands;
 mod pointer_array;
-mod projection;
 mod quantized;
 mod reduce;
 mod repack;
@@ -17,7 +17,7 @@ pub use kernel::Kernel;
 
 use crate::call::{Checked, Side};
 use crate::codegen::abi::{Packed, Value};
-use crate::codegen::helpers::{Helper, Projector};
+use crate::codegen::helpers::{Helper, NarrowKernel};
 use crate::codegen::layout::{Address, Workspace};
 use crate::codegen::{KernelKey, Shape, Written, cost};
 use crate::common::environment::Environment;
@@ -71,17 +71,19 @@ impl Target<'_> {
     /// Fuses what this target can, and lowers each operation that is left. `misalignments` are those of the first buffers.
     pub fn lower(&self, program: &mut Program, misalignments: &[u8]) -> Result<Vec<LoweredOp>> {
         let buffers = Buffers(misalignments);
-        program.narrow_projections(Projector::MAX_RANKS, |copy| routing::can_copy(copy, buffers));
+        program.narrow_products(NarrowKernel::RANKS, |copy| routing::can_copy(copy, buffers));
+        program.fuse_narrow_gradients();
         program.fuse_gathers(|call, source| self.gathers(call, &buffers.tensor(source)));
         program.fuse_projected_copies();
         program.fuse_routed_copy(|copy| routing::can_copy(copy, buffers));
         program.fuse_scatters();
         program.fuse_quantizers(|call| self.quantizes_last_output(call))?;
+        program.overlap_narrow_gradients();
         program.ops.iter().map(|op| self.op(op, buffers)).collect()
     }
 
     /// Whether a GEMM can gather its rows, and gains by it. It copies them 16 bytes at a time, and counts the source's
-    /// bytes in 31 bits. A pass that quantises them always gains. `dw2` loses more than the copy costs.
+    /// bytes in 31 bits. A pass that quantises them always gains. `dact` and `dw2` lose more than the copy costs.
     fn gathers(&self, call: &Call<BufferId>, source: &Tensor<Address>) -> bool {
         let is_addressable =
             source.data.is_aligned() && source.is_dense(0) && (1..1_000_000_000).contains(&source.count());
@@ -118,9 +120,9 @@ impl Target<'_> {
                 let outputs: Vec<_> = outputs.iter().map(|&output| buffers.address(output)).collect();
                 return call::lower(self, &call.try_map(|_, tensor| Ok(buffers.tensor(tensor)))?, &outputs, scatter);
             }
-            Op::Project(projection) => return Ok(projection::lower(projection, buffers)),
+            Op::Narrow(pass) => return Ok(narrow::lower(pass, buffers)),
             Op::Route(route) => steps.push(routing::route(route, buffers, self)?),
-            Op::Combine(combine) => steps.extend(routing::combine(combine, buffers)),
+            Op::Combine(combine) => steps.extend(routing::combine(combine, buffers, false)),
             Op::Quantize { x, recipe, tensor_scale, to, transposed } => {
                 let (backend, x) = (backend::select(self.arch, self.environment.backend)?, buffers.tensor(x));
                 let given = tensor_scale.as_ref().map(|scale| quantized::GivenScale::Tensor(buffers.tensor(scale)));

@@ -63,7 +63,8 @@ enum Mode {
     Scatter,
 }
 
-pub(super) fn combine(combine: &Combine, buffers: Buffers) -> Option<Step> {
+/// It `may_overlap` the kernel before it if it needs nothing from that one, which waits before it lets another start.
+pub(super) fn combine(combine: &Combine, buffers: Buffers, may_overlap: bool) -> Option<Step> {
     let (from, to, width) = (buffers.tensor(&combine.from), buffers.tensor(&combine.to), combine.to.shape[1]);
     let (mode, index) = match &combine.inverse {
         _ if !moves_chunks(combine, buffers) => (Mode::Elements, combine.index.as_ref()),
@@ -77,6 +78,7 @@ pub(super) fn combine(combine: &Combine, buffers: Buffers) -> Option<Step> {
     let combination = record! {
         from: from.data, addend, index, to: to.data, row_stride: from.strides[0], col_stride: from.strides[1],
         rows, terms, width, from_type: from.dtype, to_type: to.dtype, mode: mode as usize,
+        overlaps: may_overlap && mode == Mode::Chunks,
     };
     (to.count() > 0).then(|| Step::helper(Helper::Combine, threads.div_ceil(THREADS as usize), combination))
 }

@@ -187,7 +187,7 @@ impl<'a> Builder<'a> {
     /// `dy.T @ x` for each group, which goes where [`Wanted`] says.
     pub fn weight_gradient(
         &mut self,
-        kernel: Kernel,
+        (kernel, role): (Kernel, &'static str),
         Wanted { name, dtype, transposed }: &Wanted,
         [dy, x]: [&Operand<BufferId>; 2],
         offs: &Symbol,
@@ -222,7 +222,7 @@ impl<'a> Builder<'a> {
         let mut call = self.scheduled(kernel, call.output("dw", Some(*dtype)));
         call.options.precision = precision;
         self.round_gradient(&mut call, if *transposed { Side::A } else { Side::B })?;
-        let dw = self.output_of(kernel.word(), call)?;
+        let dw = self.output_of(role, call)?;
         let Some(given) = &out else {
             self.program.result(name, if *transposed { dw.transposed() } else { dw }, None);
             return Ok(());

@@ -12,15 +12,15 @@ mod fuse;
 mod layer;
 mod mlp;
 mod moe;
+mod narrow;
 mod op;
-mod projection;
 mod single;
 mod stages;
 mod weight;
 
 pub use bindings::{Binding, Bindings};
 pub use layer::{Layer, Operation, Pass, Wanted};
-pub(crate) use op::{Combine, Op, Projection, Route, Scatter};
+pub(crate) use op::{Combine, Factor, Narrow, Op, Route, Scatter};
 pub(crate) use stages::{first_stage, stages};
 
 use crate::common::error::refuse;

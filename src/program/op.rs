@@ -14,8 +14,8 @@ pub enum Op {
         outputs: Vec<BufferId>,
         scatter: Option<Scatter<BufferId>>,
     },
-    /// What a pass makes of a projection's call.
-    Project(Box<Projection>),
+    /// What lowering makes of an adapter's calls.
+    Narrow(Box<Narrow>),
     Route(Route),
     Combine(Combine),
     Quantize {
@@ -39,18 +39,74 @@ pub struct Scatter<D> {
     pub index: D,
 }
 
-/// `to = scale * x @ factor[group].T`, for an adapter of low rank.
+/// One pass over the rows `x`, for one or both of an adapter's narrow products with them.
 #[derive(Clone, Debug)]
-pub struct Projection {
+pub struct Narrow {
     pub x: Tensor<BufferId>,
+    pub offs: Tensor<BufferId>,
     /// If `x` is a copy of some rows: the tensor and the index that are read in its place.
     pub gather: Option<(Tensor<BufferId>, Tensor<BufferId>)>,
     /// Whether this also writes that copy.
     pub copies: bool,
+    pub projection: Option<Projection>,
+    pub gradient: Option<FactorGradient>,
+    /// A combine or another pass, which runs at the same time. Neither reads what the other writes.
+    pub beside: Option<Op>,
+}
+
+/// `to = scale * x @ factor[group].T`
+#[derive(Clone, Debug)]
+pub struct Projection {
     pub factor: Tensor<BufferId>,
-    pub offs: Tensor<BufferId>,
     pub scale: Argument<BufferId>,
     pub to: BufferId,
+}
+
+/// One of an adapter's two, whose product is `b @ a`.
+#[derive(Clone, Copy, Debug)]
+pub enum Factor {
+    A,
+    B,
+}
+
+/// `to[group] = other.T @ x`, over the group's rows.
+#[derive(Clone, Debug)]
+pub struct FactorGradient {
+    pub of: Factor,
+    pub other: Tensor<BufferId>,
+    pub to: Tensor<BufferId>,
+}
+
+impl Narrow {
+    /// A pass that makes nothing yet.
+    pub fn over(x: Tensor<BufferId>, offs: Tensor<BufferId>) -> Self {
+        Self { x, offs, gather: None, copies: false, projection: None, gradient: None, beside: None }
+    }
+
+    pub fn ranks(&self) -> usize {
+        let factor = self.projection.as_ref().map(|projection| &projection.factor);
+        factor.or(self.gradient.as_ref().map(|gradient| &gradient.to)).map_or(0, |factor| factor.shape[1])
+    }
+
+    fn reads(&self) -> Vec<BufferId> {
+        let mut all = self.gather.as_ref().map_or(vec![&self.x], |(from, index)| vec![from, index]);
+        all.push(&self.offs);
+        if let Some(Projection { factor, scale, .. }) = &self.projection {
+            all.push(factor);
+            all.extend(if let Argument::Tensor(scale) = scale { Some(scale) } else { None });
+        }
+        all.extend(self.gradient.as_ref().map(|gradient| &gradient.other));
+        ids(all).into_iter().chain(self.beside.iter().flat_map(Op::reads)).collect()
+    }
+
+    fn writes(&self) -> Vec<BufferId> {
+        let written = [
+            self.projection.as_ref().map(|projection| projection.to),
+            self.copies.then_some(self.x.data),
+            self.gradient.as_ref().map(|gradient| gradient.to.data),
+        ];
+        written.into_iter().flatten().chain(self.beside.iter().flat_map(Op::writes)).collect()
+    }
 }
 
 /// A stable sort of the tokens' choices by expert. Each choice becomes a row, and those whose id is no expert's come
@@ -111,12 +167,7 @@ impl Op {
             Self::Call { call, scatter, .. } => {
                 ids(call.tensors()).into_iter().chain(scatter.map(|scatter| scatter.index)).collect()
             }
-            Self::Project(projection) => {
-                let Projection { x, gather, factor, offs, scale, .. } = &**projection;
-                let rows = gather.as_ref().map_or(vec![x], |(from, index)| vec![from, index]);
-                let scale = if let Argument::Tensor(scale) = scale { Some(scale) } else { None };
-                ids(rows.into_iter().chain([factor, offs]).chain(scale))
-            }
+            Self::Narrow(pass) => pass.reads(),
             Self::Route(route) => {
                 ids([&route.ids, &route.weights].into_iter().chain(route.copy.as_ref().map(|copy| &copy.from)))
             }
@@ -131,9 +182,7 @@ impl Op {
     pub fn writes(&self) -> Vec<BufferId> {
         match self {
             Self::Call { outputs, .. } => outputs.clone(),
-            Self::Project(projection) => {
-                [projection.to].into_iter().chain(projection.copies.then_some(projection.x.data)).collect()
-            }
+            Self::Narrow(pass) => pass.writes(),
             Self::Route(Route { offs, prob, tokens, choices, rows, copy, .. }) => {
                 ids([offs, prob, tokens, choices, rows].into_iter().chain(copy.as_ref().map(|copy| &copy.to)))
             }

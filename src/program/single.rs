@@ -86,7 +86,7 @@ pub fn wgrad(b: &mut Builder, kernel: Kernel, [dy, x]: [&str; 2]) -> Result<()> 
         refuse!(Argument, "{} gradients are wanted of one weight-gradient GEMM; expected one", b.wanted.len())
     };
     let operands = [arguments.operand(dy)?, arguments.operand(x)?];
-    b.weight_gradient(kernel, wanted, operands, arguments.tensor("offs")?, b.layer.options.precision)
+    b.weight_gradient((kernel, kernel.word()), wanted, operands, arguments.tensor("offs")?, b.layer.options.precision)
 }
 
 pub fn quantize(b: &mut Builder, format: Format) -> Result<()> {

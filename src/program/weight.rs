@@ -4,7 +4,7 @@
 //! kernel adds the projection's product with `b` to its accumulators.
 
 use super::builder::{Builder, Symbol};
-use super::projection::PROJECTION;
+use super::narrow::{GRADIENT_OF_A, GRADIENT_OF_B, PROJECTION};
 use super::{Binding, BufferId, Wanted};
 use crate::call::{Argument, Operands, Side};
 use crate::common::error::refuse;
@@ -174,19 +174,19 @@ impl Backward {
         x: impl Fn(&mut Builder) -> Result<Operand<BufferId>>,
     ) -> Result<()> {
         let (Self { weight, dc: (_, dc), .. }, precision) = (self, b.layer.options.precision);
-        let gradient = |b: &mut Builder, wanted: &Wanted, operands: [&Operand<BufferId>; 2], precision| {
-            b.weight_gradient(kernel, wanted, operands, &weight.offs, precision)
+        let of_factor = |b: &mut Builder, role, wanted: &Wanted, operands: [&Operand<BufferId>; 2]| {
+            b.weight_gradient((kernel, role), wanted, operands, &weight.offs, None)
         };
         if let Some(db) = b.wanted(&weight.part("b")) {
             let projected = b.arguments.operand(&weight.part("projected"))?;
-            gradient(b, db, [dc, projected], None)?;
+            of_factor(b, GRADIENT_OF_B, db, [dc, projected])?;
         }
         if let (Some(da), Some(projected)) = (b.wanted(&weight.part("a")), &self.projected) {
             let x = x(b)?;
-            gradient(b, da, [&projected.clone().into(), &x], None)?;
+            of_factor(b, GRADIENT_OF_A, da, [&projected.clone().into(), &x])?;
         }
         let Some(dw) = b.wanted(weight.name) else { return Ok(()) };
         let x = x(b)?;
-        gradient(b, dw, [dc, &x], precision)
+        b.weight_gradient((kernel, kernel.word()), dw, [dc, &x], &weight.offs, precision)
     }
 }

@@ -212,12 +212,12 @@ def test_a_second_derivative_is_refused():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("rank", "projection"), [(8, "project"), (40, "rows")])
+@pytest.mark.parametrize(("rank", "projection"), [(8, ["narrow", "sum_slots"]), (40, ["rows"])])
 def test_a_factor_whose_ranks_are_not_contiguous_is_transposed(rank, projection):
     x, w, a, b, offs = operands("cuda", rank, n=328)
     with gt.record() as launches:
         got = gt.grouped_linear(x, gt.LoRA(w, a, b.mT.contiguous().mT), offs, WIDE)
-    assert [launch.kind for launch in launches] == [projection, "repack", "rows"]
+    assert [launch.kind for launch in launches] == [*projection, "repack", "rows"]
     assert_identical(got, by_group(x, w + b.float() @ a.float()))
 
 
@@ -241,3 +241,58 @@ def test_moe_has_the_bits_of_its_sorted_rows(device, rank):
     y = gt.moe(tokens, *adapted, ids, weights, gt.swiglu)
     assert_identical(*([each, *torch.autograd.grad(each, [tokens, *factors], dy)] for each in (y, rows)))
     assert_identical(gt.moe(tokens[:20], *adapted, ids[:20], weights[:20], gt.swiglu), rows[:20])
+
+
+LONG = [1025, 0, 512, 513, 1, 2700, 1024]
+
+
+@pytest.mark.parametrize(("rank", "n", "k", "dtype"), [(5, 261, 3, torch.float16), (16, 40, 520, torch.bfloat16)])
+def test_long_groups_have_exact_gradients(device, rank, n, k, dtype):
+    """On the GPU, such groups are summed in parts. The rows past the last group hold NaN."""
+    torch.manual_seed(0)
+    shapes = (sum(LONG) + 3, k), (sum(LONG) + 3, n), (len(LONG), n, k), (len(LONG), rank, k), (len(LONG), n, rank)
+    x, dy, w, a, b = (signs(*shape, device=device, dtype=dtype) for shape in shapes)
+    x[-3:], dy[-3:] = torch.nan, torch.nan
+    y = gt.grouped_linear(x, gt.LoRA(w, a.requires_grad_(), b.requires_grad_()), gt.offsets(LONG, device))
+    whole = [of_dy.T @ of_x for of_dy, of_x in zip(dy[:-3].double().split(LONG), x[:-3].double().split(LONG))]
+    expected = b.double().mT @ torch.stack(whole), torch.stack(whole) @ a.double().mT
+    assert_identical(torch.autograd.grad(y, [a, b], dy), [each.detach().to(dtype) for each in expected])
+
+
+def test_a_factors_gradient_depends_neither_on_other_groups_nor_on_other_gradients(device):
+    torch.manual_seed(0)
+    shapes = (sum(LONG), 40), (sum(LONG), 328), (len(LONG), 328, 40), (len(LONG), 16, 40), (len(LONG), 328, 16)
+    x, dy, w, a, b = (torch.randn(shape).to(device, torch.bfloat16) for shape in shapes)
+
+    def gradients(wanted, first=0):
+        rows, factors = slice(sum(LONG[:first]), None), [each[first:].clone() for each in (a, b)]
+        leaves = [factors[index].requires_grad_() for index in wanted]
+        y = gt.grouped_linear(x[rows], gt.LoRA(w[first:], *factors), gt.offsets(LONG[first:], device))
+        return torch.autograd.grad(y, leaves, dy[rows])
+
+    both = gradients([0, 1])
+    assert_identical([*gradients([0]), *gradients([1])], both)
+    assert_identical(gradients([0, 1], first=5), [each[5:] for each in both])
+
+
+@pytest.mark.gpu
+def test_kernels_that_run_side_by_side_repeat_their_bits_eagerly_and_in_a_graph():
+    ids, (tokens, *bases, weights) = problem(20_000, 1032, 264)
+    factors = [(part / 4).detach().requires_grad_() for w in bases for part in (w[:, :16], w[..., :16].contiguous())]
+    adapted = gt.LoRA(bases[0].detach(), *factors[:2]), gt.LoRA(bases[1].detach(), *factors[2:])
+
+    def step(leaves=(tokens, *factors)):
+        return with_gradients(gt.moe(tokens, *adapted, ids, weights, gt.swiglu), leaves)
+
+    with gt.record() as launches:
+        expected = step()
+    assert "wgrad" not in [launch.kind for launch in launches]
+    for at, leaf in enumerate([tokens, *factors], 1):
+        assert_identical(step([leaf])[1], expected[at])
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = step()
+    for _ in range(10):
+        graph.replay()
+        assert_identical([replayed, step()], [expected, expected])

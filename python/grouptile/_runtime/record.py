@@ -14,7 +14,7 @@ class Launched(NamedTuple):
     """A kernel that ran on a GPU."""
 
     name: str
-    kind: str  # rows, wgrad, apply, route, combine, project, sum_slots, repack, amax, quantize or dequantize
+    kind: str  # rows, wgrad, apply, route, combine, narrow, sum_slots, repack, amax, quantize or dequantize
     key: str  # in the cache
     reduce: str | None  # slots or atomic, if it has a reduction
     workspace: int  # bytes of slots and copies, counted with the call's main kernel
@@ -35,9 +35,11 @@ def record() -> Iterator[list[Launched]]:
     launches: list[Launched] = []
 
     def note(_: Layer, enqueued: _native.Enqueued) -> None:
+        uncounted = enqueued.workspace
         for name, kind, key, reduce in enqueued.kernels:
-            is_main = kind in ("rows", "wgrad", "apply", "project")
-            launches.append(Launched(name, kind, key, reduce, enqueued.workspace if is_main else 0))
+            workspace = uncounted if kind in ("rows", "wgrad", "apply", "narrow") else 0
+            launches.append(Launched(name, kind, key, reduce, workspace))
+            uncounted -= workspace
 
     with observing(note):
         yield launches

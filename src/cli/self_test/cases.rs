@@ -130,7 +130,7 @@ mod tests {
             let kernels: Vec<_> = ALL.iter().flat_map(|case| case.kernels(&target).expect(case.name)).collect();
 
             let kinds = Vec::from_iter(BTreeSet::from_iter(kernels.iter().map(|kernel| kernel.kind))).join(" ");
-            assert_eq!(kinds, "amax apply combine dequantize project quantize repack route rows sum_slots wgrad");
+            assert_eq!(kinds, "amax apply combine dequantize narrow quantize repack route rows sum_slots wgrad");
             let plans = || kernels.iter().filter_map(|kernel| kernel.plan.as_ref());
             let variants: [fn(&KernelKey) -> bool; 3] =
                 [|key| key.small_batch, |key| key.pointer_array, |key| key.low_rank.is_some()];

@@ -46,6 +46,11 @@ DEVICE void griddep_wait() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+// A kernel that `overlaps` the one before it needs nothing from that one, which has itself waited for all earlier ones. What
+// those wrote may be stale in L1, so it is loaded from L2. The last block still waits, as the next kernel waits only for this.
+DEVICE void griddep_wait_unless(bool overlaps) {
+  if (!overlaps || blockIdx.x == gridDim.x - 1) griddep_wait();
+}
 // Lets the next kernel start, once every block has called this or ended.
 DEVICE void griddep_launch() {
 #if __CUDA_ARCH__ >= 900
@@ -74,6 +79,10 @@ DEVICE void ldmatrix_trans(u32 from, u32 (&words)[4]) {
   asm volatile("ldmatrix.sync.aligned.x4.trans.m8n8.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(from) : "memory");
 }
+
+// A store under a predicate, for where a branch would keep neighbouring work from interleaving.
+#define STORE_IF(wanted, what, to, ...) \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p st.global." what "; }" ::"l"(to), "r"(u32(wanted)), __VA_ARGS__)
 
 DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> DEVICE void cp_async_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }

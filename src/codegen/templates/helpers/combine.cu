@@ -45,7 +45,7 @@ template <class T> DEVICE void combine_chunk(const Combination& c, u32 row, u32 
     for (u32 i = 0; i < IN_FLIGHT; ++i) rows[i] = c.source_row(row, min(first + i, c.terms - 1));
 #pragma unroll
     for (u32 i = 0; i < IN_FLIGHT; ++i)
-      if (first + i < c.terms) loaded[i] = __ldcs(source_chunk(c, rows[i], chunk));
+      if (first + i < c.terms) loaded[i] = c.overlaps ? __ldcg(source_chunk(c, rows[i], chunk)) : __ldcs(source_chunk(c, rows[i], chunk));
 #pragma unroll
     for (u32 i = 0; i < IN_FLIGHT; ++i) {
       const u32 words[4] = {loaded[i].x, loaded[i].y, loaded[i].z, loaded[i].w};
@@ -69,7 +69,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void grouptile_combine(const __
   const u32 across = c.mode == ELEMENTS ? c.width : c.width / 8;
   const u64 row = thread / across;
   const u32 col = thread - row * across;
-  griddep_wait();
+  griddep_wait_unless(c.overlaps);
   griddep_launch();
   if (row >= c.rows) return;
   if (c.mode == ELEMENTS) combine_element(c, row, col);

@@ -78,10 +78,6 @@ struct ToNearest {
   DEVICE float operator()(float x, int) const { return x; }  // encoding does it
 };
 
-// Stores take a predicate, as a branch would keep runs from interleaving.
-#define STORE_IF(wanted, what, to, ...) \
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p st.global." what "; }" ::"l"(to), "r"(u32(wanted)), __VA_ARGS__)
-
 template <class F> DEVICE void store_scale(const Scales& scales, u32 index, u32 scale, bool wanted) {
   if constexpr (F::SCALE == Scale::F32) STORE_IF(wanted, "b32 [%0], %2", ptr_add(static_cast<u32*>(scales.data), index), "r"(scale));
   else STORE_IF(wanted, "u8 [%0], %2", ptr_add(static_cast<u8*>(scales.data), index), "r"(scale));

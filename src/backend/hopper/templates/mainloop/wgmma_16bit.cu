@@ -52,13 +52,14 @@ struct Mainloop16Bit : RegisterMainloop {
       const u32 of_k_steps = B_MN_MAJOR ? min(max(ceil_div(work.k(p) - k_tile * BLOCK_K, 16), 1), 4) : k_tile + 1 < k_tiles ? CASES : 1;
       const u64 a = DescriptorA::at(SHARED.pipeline + offset + consumer % WG_TILES * A_BYTES);
       const u64 b = DescriptorB::at(SHARED.pipeline + offset + WG_TILES * A_BYTES);
+      if (EXTENDS_K && k_tile + 1 == k_tiles) order_arrive(consumer ^ 1);  // a short k-tile would not hide the handover
       wait_full(stage);
       if (GATHERS_A || DEQUANTIZES_A || DEQUANTIZES_B) fence_proxy_async();  // threads wrote it, and wgmma reads as TMA does
       wgmma_k_tile(acc, !halves ? 0 : CASES * shape + of_k_steps, a, b, k_tile);
       wgmma_wait_previous();
       if (k_tile) release(p, stage - 1);
     }
-    order_arrive(consumer ^ 1);
+    if (!EXTENDS_K) order_arrive(consumer ^ 1);
     wgmma_wait_all(acc);
     release(p, stage - 1);
   }
