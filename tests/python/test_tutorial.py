@@ -35,12 +35,12 @@ def test_both_models_learn_and_the_page_shows_the_real_backward(device, tmp_path
 
 @pytest.mark.gpu
 def test_block_fp8_ends_within_a_hundredth_of_the_bf16_loss(monkeypatch):
-    """A start that differs by a rounding error moves the final loss by about 0.4%, so this takes the mean of three."""
+    """A start that differs by a rounding error moves the final loss by about 0.4%, so this takes the mean of eight."""
     monkeypatch.syspath_prepend(EXAMPLES)
     from tutorial import ripple, train
 
     def loss(precision):
-        starts = [{"depth": 0.5 + run * 1e-5} for run in range(3)]
+        starts = [{"depth": 0.5 + run * 1e-5} for run in range(8)]
         return statistics.mean(train(ripple, start, 300, torch.device("cuda"), precision)[-1] for start in starts)
 
     bf16, fp8 = loss(None), loss("fp8_block")
