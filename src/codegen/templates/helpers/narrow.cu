@@ -30,7 +30,7 @@ struct Stage {
   uint4 x[ROWS * SLAB / 8], other[ROWS * OCTETS];
 
   // The swizzled address of a chunk of `x`. `further` steps on from one, by distances that share no bit with its place.
-  // Padding would be simpler, but it halves the speed of cp.async.
+  // Padding would be simpler, but cp.async would then write across the lines of shared memory.
   DEVICE u32 at(u32 row, u32 chunk) const { return smem_address(x + row * SLAB / 8) + 16 * (chunk ^ row % 8); }
   static DEVICE u32 further(u32 address, u32 rows, u32 chunks) { return (address ^ (rows ^ chunks) % 8 * 16) + rows * SLAB * 2 + chunks / 8 * 128; }
 };
