@@ -84,6 +84,10 @@ DEVICE void ldmatrix_trans(u32 from, u32 (&words)[4]) {
 #define STORE_IF(wanted, what, to, ...) \
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p st.global." what "; }" ::"l"(to), "r"(u32(wanted)), __VA_ARGS__)
 
+// Copies `bytes` bytes, and fills the rest of the 16 with zeros.
+DEVICE void cp_async(u32 to, const void* from, u32 bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
 DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> DEVICE void cp_async_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 

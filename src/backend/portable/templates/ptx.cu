@@ -18,10 +18,6 @@ template <class T> DEVICE T opaque(T value) {
   return value;
 }
 
-// Copies `bytes` bytes, and fills the rest of the 16 with zeros.
-DEVICE void cp_async(u32 to, const char* from, u32 bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
-}
 // Copies all 16, or writes `zeros` and reads nothing.
 DEVICE void cp_async_if(bool wanted, u32 to, const char* from, bool zeros) {
   asm volatile("{ .reg .pred p, q; setp.ne.b32 p, %2, 0; setp.ne.b32 q, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, q; }"

@@ -41,9 +41,7 @@ DEVICE void mma(float* sums, const u32 (&a)[4], const u32* b) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.{{dtype}}.{{dtype}}.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
-DEVICE void cp_async(u32 to, const uint4* from, bool exists) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(exists ? 16 : 0) : "memory");
-}
+DEVICE void load_chunk(u32 to, const uint4* from, bool exists) { cp_async(to, from, exists ? 16 : 0); }
 
 struct Work {
   u32 slab, group, part, start, size;  // the last two are the group's
@@ -85,10 +83,10 @@ struct Loader {
 #pragma unroll
     for (u32 row = 0; row < OWN_ROWS; ++row) {
       const u32 source = uniform(sources, step % BATCH * OWN_ROWS + row);
-      cp_async(Stage::further(to, row, 0), p.x + (source * p.x_pitch + chunk), top + own + row < end && chunk < p.chunks);
+      load_chunk(Stage::further(to, row, 0), p.x + (source * p.x_pitch + chunk), top + own + row < end && chunk < p.chunks);
     }
     if (const u32 row = top + threadIdx.x / OCTETS, octet = threadIdx.x % OCTETS; SUMS_GRADIENT && threadIdx.x < ROWS * OCTETS)
-      cp_async(smem_address(stage.other + threadIdx.x), p.other + (row * p.other_pitch + octet), row < end && 8 * octet < p.ranks);
+      load_chunk(smem_address(stage.other + threadIdx.x), p.other + (row * p.other_pitch + octet), row < end && 8 * octet < p.ranks);
     cp_async_commit();
   }
 
@@ -114,10 +112,10 @@ struct Factor {
     for (u32 at = threadIdx.x; at < RANKS * SLAB / 8; at += THREADS) {
       if (p.has_ranks_inner) {
         const u32 col = work.slab * SLAB + at / OCTETS, octet = at % OCTETS;
-        cp_async(smem_address(stage.x + at), matrix + (col * p.factor_pitches[1] + octet), col < p.length && 8 * octet < ranks);
+        load_chunk(smem_address(stage.x + at), matrix + (col * p.factor_pitches[1] + octet), col < p.length && 8 * octet < ranks);
       } else {
         const u32 rank = at / 32, chunk = work.slab * SLAB / 8 + lane_id();
-        cp_async(stage.at(rank, lane_id()), matrix + (rank * p.factor_pitches[1] + chunk), chunk < p.chunks && rank < ranks);
+        load_chunk(stage.at(rank, lane_id()), matrix + (rank * p.factor_pitches[1] + chunk), chunk < p.chunks && rank < ranks);
       }
     }
     cp_async_commit();
