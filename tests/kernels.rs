@@ -341,6 +341,14 @@ fn the_gathering_kernels_are_fast() {
     }
 }
 
+/// A load waits for any earlier one into the same registers, even if its predicate is false.
+fn assert_loads_overlap(sass: &str) {
+    let words: Vec<_> = sass.split_whitespace().collect();
+    let loads = words.windows(2).filter(|pair| pair[0].starts_with("LDG") && pair[0].contains(".128"));
+    let registers: Vec<_> = loads.map(|pair| pair[1]).collect();
+    assert!(registers.len() >= 8 && registers.windows(2).all(|pair| pair[0] != pair[1]), "{registers:?}");
+}
+
 #[test]
 fn the_helpers_with_pdl_wait_too_and_do_not_spill() {
     let line = "compile relu --step --arch sm_90a --without bias,bias1,bias2 --frozen w1,w2 --type prob=f32 --precision fp8_block";
@@ -353,7 +361,11 @@ fn the_helpers_with_pdl_wait_too_and_do_not_spill() {
         let (key, _) = line.split_once(' ').unwrap();
         let entry = cache_entry(key);
         let cubin = &entry[entry.windows(4).position(|magic| magic == b"\x7fELF").unwrap()..];
-        assert_waits_first(helper, &disassembled(cubin));
+        let sass = disassembled(cubin);
+        assert_waits_first(helper, &sass);
+        if helper == "combine" {
+            assert_loads_overlap(&sass);
+        }
     }
 }
 

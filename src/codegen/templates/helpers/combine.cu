@@ -36,6 +36,16 @@ DEVICE const uint4* source_chunk(const Combination& c, u32 row, u32 chunk) {
 }
 DEVICE uint4* result_chunk(const Combination& c, u32 row, u32 chunk) { return static_cast<uint4*>(c.to) + u64(row) * (c.width / 8) + chunk; }
 
+// From L2, as a kernel that overlaps another must, and marked to be evicted first. A choice between `__ldcg` and `__ldcs`
+// at each load would keep a thread's loads from being in flight together.
+DEVICE uint4 load_once(const uint4* from) {
+  uint4 chunk;
+  asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+               "ld.global.cg.L2::cache_hint.v4.b32 {%0,%1,%2,%3}, [%4], policy; }"
+               : "=r"(chunk.x), "=r"(chunk.y), "=r"(chunk.z), "=r"(chunk.w) : "l"(from));
+  return chunk;
+}
+
 template <class T> DEVICE void combine_chunk(const Combination& c, u32 row, u32 chunk) {
   float sums[8] = {-0.0f, -0.0f, -0.0f, -0.0f, -0.0f, -0.0f, -0.0f, -0.0f};  // -0 + x is x, for every x
   for (u32 first = 0; first < c.terms; first += IN_FLIGHT) {
@@ -45,7 +55,7 @@ template <class T> DEVICE void combine_chunk(const Combination& c, u32 row, u32 
     for (u32 i = 0; i < IN_FLIGHT; ++i) rows[i] = c.source_row(row, min(first + i, c.terms - 1));
 #pragma unroll
     for (u32 i = 0; i < IN_FLIGHT; ++i)
-      if (first + i < c.terms) loaded[i] = c.overlaps ? __ldcg(source_chunk(c, rows[i], chunk)) : __ldcs(source_chunk(c, rows[i], chunk));
+      if (first + i < c.terms) loaded[i] = load_once(source_chunk(c, rows[i], chunk));
 #pragma unroll
     for (u32 i = 0; i < IN_FLIGHT; ++i) {
       const u32 words[4] = {loaded[i].x, loaded[i].y, loaded[i].z, loaded[i].w};
