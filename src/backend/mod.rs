@@ -85,8 +85,9 @@ mod tests {
             }
             (Plan::new(&call).unwrap().emit(), call.options.arch, "grouptile_swiglu".to_owned())
         });
-        let narrow = [(true, true), (true, false), (false, true), (false, false)].map(|(projects, sums_gradient)| {
-            Helper::Narrow(NarrowKernel { dtype: DType::F16, projects, sums_gradient })
+        let narrow = [[1, 1, 0], [1, 0, 0], [1, 0, 1], [0, 1, 0], [0, 0, 0]].map(|flags| {
+            let [projects, sums_gradient, takes_whole_rows] = flags.map(|flag| flag == 1);
+            Helper::Narrow(NarrowKernel { dtype: DType::F16, projects, sums_gradient, takes_whole_rows })
         });
         let helpers = [Helper::Compare, Helper::Dequantize(Format::Nvfp4)].into_iter().chain(narrow);
         let helpers = helpers.map(|helper| (helper.emit(), Arch::Sm90, helper.entry()));

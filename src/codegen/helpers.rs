@@ -50,16 +50,32 @@ pub struct NarrowKernel {
     pub dtype: DType,
     pub projects: bool,
     pub sums_gradient: bool,
+    /// Whether a block of a projection takes every slab of its rows, and so needs no slots.
+    pub takes_whole_rows: bool,
 }
 
 impl NarrowKernel {
     /// It pads the ranks to this. With twice as many, a GEMM is as fast.
     pub const RANKS: usize = 16;
 
-    /// The columns that one block takes.
+    /// The columns that a block takes at a time.
     pub const SLAB: usize = 256;
     pub const THREADS: usize = 128;
-    const STAGES: usize = 3;
+
+    /// With more, a thread would spill.
+    pub const BLOCKS_PER_SM: usize = 6;
+
+    /// The most rows of a block that takes them whole. Their sums lie in shared memory.
+    pub const MAX_WHOLE_ROWS: usize = 224;
+
+    /// The fastest, as measured. Five leave room for fewer blocks, which then find more of their gathered rows in L2.
+    fn stages(self) -> usize {
+        match (self.projects, self.sums_gradient) {
+            (true, true) => 5,
+            (true, false) if !self.takes_whole_rows => 3,
+            _ => 2,
+        }
+    }
 
     fn sums_slots(self) -> bool {
         !self.projects && !self.sums_gradient
@@ -68,7 +84,8 @@ impl NarrowKernel {
     fn holes(self) -> Value {
         json!({
             "dtype": self.dtype.word(), "projects": self.projects, "sums_gradient": self.sums_gradient,
-            "ranks": Self::RANKS, "slab": Self::SLAB, "stages": Self::STAGES,
+            "ranks": Self::RANKS, "slab": Self::SLAB, "stages": self.stages(),
+            "blocks_per_sm": Self::BLOCKS_PER_SM, "whole_rows": if self.takes_whole_rows { Self::MAX_WHOLE_ROWS } else { 0 },
         })
     }
 }

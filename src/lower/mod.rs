@@ -65,7 +65,8 @@ impl LoweredOp {
 }
 
 impl Target<'_> {
-    /// For finding kernels without a card. The number of multiprocessors only shapes their grids.
+    /// For finding kernels without a card. The number of multiprocessors only shapes their grids, except in an
+    /// adapter's projection.
     pub const ANY_SMS: u32 = 1 << 10;
 
     /// Fuses what this target can, and lowers each operation that is left. `misalignments` are those of the first buffers.
@@ -120,7 +121,7 @@ impl Target<'_> {
                 let outputs: Vec<_> = outputs.iter().map(|&output| buffers.address(output)).collect();
                 return call::lower(self, &call.try_map(|_, tensor| Ok(buffers.tensor(tensor)))?, &outputs, scatter);
             }
-            Op::Narrow(pass) => return Ok(narrow::lower(pass, buffers)),
+            Op::Narrow(pass) => return Ok(narrow::lower(pass, buffers, self)),
             Op::Route(route) => steps.push(routing::route(route, buffers, self)?),
             Op::Combine(combine) => steps.extend(routing::combine(combine, buffers, false)),
             Op::Quantize { x, recipe, tensor_scale, to, transposed } => {

@@ -1,13 +1,13 @@
-//! Lowers an adapter's narrow products to two launches: a pass over the rows, and one that adds up its slots.
+//! Lowers an adapter's narrow products to a pass over the rows, and a launch that adds up any slots of it.
 
 use super::repack::Repacker;
-use super::{Buffers, LoweredOp, Step, routing};
-use crate::Pairs;
+use super::{Buffers, LoweredOp, Step, Target, routing};
 use crate::call::Argument;
 use crate::codegen::abi::{Value, record};
 use crate::codegen::helpers::{Helper, NarrowKernel};
 use crate::codegen::layout::Layout;
 use crate::program::{Factor, Narrow, Op};
+use crate::{Arch, Pairs};
 
 /// The elements in the 16 bytes that a thread loads at once.
 const CHUNK: usize = 8;
@@ -22,26 +22,47 @@ fn span(pass: &Narrow) -> usize {
     }
 }
 
+/// With fewer rows, a block would spend too much of its time on loading the factor.
+const MIN_WHOLE_ROWS: usize = 48;
+
+/// The span with which a projection's blocks can take whole rows and all run at once, on a card with Hopper's shared
+/// memory. They then go from slab to slab together, so that gathered rows stay in L2.
+fn whole_rows_span(pass: &Narrow, target: &Target) -> Option<usize> {
+    let (room, groups) = (target.sms as usize * NarrowKernel::BLOCKS_PER_SM, pass.offs.count());
+    let has_room = 2 * groups <= room && target.arch.shared_bytes(1) >= Arch::Sm90.shared_bytes(1);
+    let suits = has_room && pass.gradient.is_none() && pass.x.shape[1] > 0;
+    // A group wastes half a block on average, and this allows it three quarters. Any blocks too many only run late.
+    let span = suits.then(|| pass.x.shape[0].div_ceil(room - 3 * groups / 4));
+    span.filter(|span| (MIN_WHOLE_ROWS..=NarrowKernel::MAX_WHOLE_ROWS).contains(span))
+}
+
 /// What runs beside the pass starts as soon as there is room. Its last block waits for the pass, so from then on the pass's
 /// sum may run too.
-pub(super) fn lower(pass: &Narrow, buffers: Buffers) -> LoweredOp {
+pub(super) fn lower(pass: &Narrow, buffers: Buffers, target: &Target) -> LoweredOp {
     let mut repacker = Repacker::new(Pairs::Halves);
     let [beside, sum_beside] = match &pass.beside {
-        Some(Op::Narrow(beside)) => launches(beside, buffers, &mut repacker, [true, false]),
+        Some(Op::Narrow(beside)) => launches(beside, buffers, target, &mut repacker, [true, false]),
         Some(Op::Combine(combine)) => [routing::combine(combine, buffers, true), None],
         Some(_) => unreachable!("no other kernel can overlap"),
         None => [None, None],
     };
-    let [own, sum] = launches(pass, buffers, &mut repacker, [false, beside.is_some()]);
+    let [own, sum] = launches(pass, buffers, target, &mut repacker, [false, beside.is_some()]);
     let steps = repacker.before.into_iter().chain([own, beside, sum, sum_beside].into_iter().flatten()).collect();
     LoweredOp { steps, workspace_bytes: repacker.workspace.bytes, main: None }
 }
 
 /// The pass and the sum of its slots, where they have work. Each `overlaps` the launch before it, or else waits for it.
-fn launches(pass: &Narrow, buffers: Buffers, repacker: &mut Repacker, overlaps: [bool; 2]) -> [Option<Step>; 2] {
+fn launches(
+    pass: &Narrow,
+    buffers: Buffers,
+    target: &Target,
+    repacker: &mut Repacker,
+    overlaps: [bool; 2],
+) -> [Option<Step>; 2] {
     let Narrow { x, gather, copies, offs, projection, gradient, .. } = pass;
     let (rows, length, groups, ranks) = (x.shape[0], x.shape[1], offs.count(), pass.ranks());
-    let (slabs, span) = (length.div_ceil(NarrowKernel::SLAB), span(pass));
+    let (slabs, whole_rows) = (length.div_ceil(NarrowKernel::SLAB), whole_rows_span(pass, target));
+    let (span, across) = whole_rows.map_or((span(pass), slabs), |span| (span, 1));
 
     let mut in_chunks = |matrix| repacker.zero_padded(Layout::matrix(&buffers.tensor(matrix)), false);
     let source = in_chunks(gather.as_ref().map_or(x, |(from, _)| from));
@@ -62,7 +83,7 @@ fn launches(pass: &Narrow, buffers: Buffers, repacker: &mut Repacker, overlaps: 
 
     let mut slots = |lines: usize| repacker.workspace.take(4 * slabs * lines * NarrowKernel::RANKS);
     let gradient_slots = gradient.filter(|_| rows > span).map(|_| slots(2 * (rows / span) * NarrowKernel::SLAB));
-    let slots = projection.as_ref().map(|_| slots(rows));
+    let slots = (projection.is_some() && whole_rows.is_none()).then(|| slots(rows));
     let parameter = |overlaps: bool| {
         record! {
             x: source.address, x_pitch: source.line.stride / CHUNK, copy: copies.then(|| buffers.address(x.data)),
@@ -76,13 +97,13 @@ fn launches(pass: &Narrow, buffers: Buffers, repacker: &mut Repacker, overlaps: 
         }
     };
     let launch = |projects, sums_gradient, blocks, overlaps| {
-        let kernel = NarrowKernel { dtype: x.dtype, projects, sums_gradient };
+        let kernel = NarrowKernel { dtype: x.dtype, projects, sums_gradient, takes_whole_rows: whole_rows.is_some() };
         (blocks > 0).then(|| Step::helper(Helper::Narrow(kernel), blocks, parameter(overlaps)))
     };
 
     let of_projection = slots.map_or(0, |_| (rows * NarrowKernel::RANKS / CHUNK).div_ceil(NarrowKernel::THREADS));
     [
-        launch(projection.is_some(), gradient.is_some(), (groups + 1 + rows / span) * slabs, overlaps[0]),
+        launch(projection.is_some(), gradient.is_some(), (groups + 1 + rows / span) * across, overlaps[0]),
         launch(false, false, of_projection + gradient_slots.map_or(0, |_| groups * slabs), overlaps[1]),
     ]
 }

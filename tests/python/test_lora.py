@@ -296,3 +296,33 @@ def test_kernels_that_run_side_by_side_repeat_their_bits_eagerly_and_in_a_graph(
     for _ in range(10):
         graph.replay()
         assert_identical([replayed, step()], [expected, expected])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rank", "k", "rows_per_sm"), [(16, 776, 300), (5, 264, 1300), (9, 8, 700)])
+def test_a_large_batch_is_projected_without_slots_and_with_the_same_bits(rank, k, rows_per_sm):
+    torch.manual_seed(0)
+    count = rows_per_sm * torch.cuda.get_device_properties().multi_processor_count // 2
+    shapes = (count, k), (count, 2), (3, 48, k), (3, rank, k), (3, 48, rank), (3, k, 24), (3, rank, 24), (3, k, rank)
+    tokens, weights, *parts = (torch.randn(shape, device="cuda").bfloat16() for shape in shapes)
+    adapted, dy = (gt.LoRA(*parts[:3], 0.3), gt.LoRA(*parts[3:], 0.3)), torch.randn_like(tokens)
+    ids = torch.randint(0, 4, (count, 2), device="cuda")  # 3 is no expert
+
+    def step(chosen):
+        x = tokens[chosen].requires_grad_()
+        with gt.record() as launches:
+            y = gt.moe(x, *adapted, ids[chosen], weights[chosen], gt.swiglu)
+            return y.detach(), *torch.autograd.grad(y, x, dy[chosen]), [launch.kind for launch in launches]
+
+    *whole, kinds = step(slice(None))
+    *in_pieces, of_pieces = zip(*(step(slice(first, first + 4000)) for first in range(0, count, 4000)))
+    assert (kinds.count("narrow"), kinds.count("sum_slots"), of_pieces[0].count("sum_slots")) == (4, 0, 4)
+    assert_identical(whole, [torch.cat(pieces) for pieces in in_pieces])
+
+    # With `b` frozen, a projection runs beside the gradient of `a`. With `b` trained, it has slots.
+    def of_a(trained):
+        own = [part.detach().requires_grad_(at in trained) for at, part in enumerate(parts)]
+        y = gt.moe(tokens, gt.LoRA(*own[:3], 0.3), gt.LoRA(*own[3:], 0.3), ids, weights, gt.swiglu)
+        return torch.autograd.grad(y, [own[at] for at in trained], dy)[:2]
+
+    assert_identical(of_a([1, 4]), of_a([1, 4, 2, 5]))
