@@ -160,8 +160,8 @@ fn one_command_compiles_a_training_step() {
 
 #[test]
 fn a_step_in_block_fp8_gathers_only_in_its_weight_gradients() {
-    let bare = "--without bias,bias1,bias2 --type prob=f32";
-    let stdout = printed(&words(&format!("compile swiglu --step --arch sm_90a --precision fp8_block {bare}")));
+    let bare = "--without bias,bias1,bias2 --type prob=f32 --frozen x,w2 --listed";
+    let stdout = printed(&words(&format!("compile relu --step --arch sm_90a --precision fp8_block {bare}")));
     let has = |role: &str| stdout.lines().any(|line| line.get(72..).is_some_and(|rest| rest.starts_with(role)));
     assert!(["fc1", "fc2", "dact", "dw1, gathering"].into_iter().all(has) && !has("fc1, gathering"), "{stdout}");
 }

@@ -353,12 +353,11 @@ fn assert_loads_overlap(sass: &str) {
     assert!(registers.len() >= 8 && registers.windows(2).all(|pair| pair[0] != pair[1]), "{registers:?}");
 }
 
-const FP8_STEP: &str =
-    "compile swiglu --step --arch sm_90a --without bias,bias1,bias2 --type prob=f32 --precision fp8_block";
-
 #[test]
-fn the_helpers_with_pdl_wait_too() {
-    let listing = step_listing(FP8_STEP, &[]);
+fn the_helpers_with_pdl_wait_too_and_do_not_spill() {
+    let line = "compile relu --step --arch sm_90a --without bias,bias1,bias2 --frozen w1,w2 --type prob=f32 --precision fp8_block";
+    let listing = step_listing(line, &[]);
+    assert!(!listing.contains("spills"), "{listing}");
     let lines_of = |helper| listing.lines().filter(move |line| line.ends_with(helper)).map(move |line| (helper, line));
     let helpers = ["route", "combine", "sum_slots", "quantize"];
     assert!(helpers.into_iter().all(|helper| lines_of(helper).next().is_some()), "{listing}");
@@ -377,7 +376,8 @@ fn the_helpers_with_pdl_wait_too() {
 /// Its `dact` keeps a whole fragment of `dc` in registers until the scales are known, beside the sums for `prob`.
 #[test]
 fn a_swiglu_step_in_block_fp8_does_not_spill() {
-    let listing = step_listing(FP8_STEP, &[]);
+    let line = "compile swiglu --step --arch sm_90a --without bias,bias1,bias2 --type prob=f32 --precision fp8_block";
+    let listing = step_listing(line, &[]);
     assert!(listing.contains("dact") && !listing.contains("spills"), "{listing}");
 }
 
